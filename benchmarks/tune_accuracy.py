@@ -45,7 +45,9 @@ def load(options: argparse.Namespace, factor: float = 1) -> list[Call]:
     return calls
 
 
-def run(options: argparse.Namespace, name: str, flags: list[str], factor: float = 1) -> list[Run]:
+def run(
+    options: argparse.Namespace, name: str, flags: list[str], factor: float = 1, pauses: bool = False
+) -> list[Run]:
     """What a client saw in each repeat, on a server of its own. A case that has been run is not run again."""
     result = options.output / f"{name}.json"
     if not result.exists():
@@ -59,8 +61,7 @@ def run(options: argparse.Namespace, name: str, flags: list[str], factor: float 
                 began = time.monotonic()
                 send(port, options.model, calls := load(options, factor))
                 runs.append(_seen(calls))
-                # Real repeats never overlap. Simulated at a higher rate, recorded ones would without a pause.
-                if name == "recorded" and repeat + 1 < options.repeats:
+                if pauses and repeat + 1 < options.repeats:
                     time.sleep(time.monotonic() - began)
         result.write_text(json.dumps(runs))
     return list(json.loads(result.read_text()))
@@ -195,7 +196,8 @@ def main() -> None:
     parser.add_argument("server", nargs="+", help="Its command, with no --port.")
     options = parser.parse_args()
     options.output.mkdir(parents=True, exist_ok=True)
-    run(options, "recorded", [])
+    # Real repeats never overlap. Simulated at a higher rate, recorded ones would without a pause.
+    run(options, "recorded", [], pauses=True)
     base = tune(options)
     print(f"The unchanged simulation is {percent(base['fit_error'])} off its recording.")
     results = [check(options, base) for check in (check_changes, check_recommendation)]

@@ -16,6 +16,7 @@ from llmprof.engine.parallel import join_groups
 from llmprof.engine.runner import Placement
 from llmprof.engine.settings import Settings
 from llmprof.errors import LlmprofError
+from llmprof.heap import keep_freed_memory
 from llmprof.profiler import markers
 
 Result = TypeVar("Result")
@@ -65,6 +66,8 @@ def run_rank(job: Callable[[Engine], Result], settings: Settings, hooks: Hooks, 
             raise LlmprofError(
                 f"the model does not fit: raise --tp, or lower --max-step-tokens. {error}"
             ) from error
+        if placement.device.type == "cpu":
+            keep_freed_memory()  # or a step's time depends on the sizes of the steps before it
         try:
             result = job(engine)
         finally:
