@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from llmprof.errors import LlmprofError
+from llmprof.heap import release_freed_memory
 
 Result = TypeVar("Result")
 
@@ -86,6 +87,7 @@ def side_by_side(tasks: Sequence[Callable[[], object]]) -> None:
             task()
         return
     _inherited_tasks[:] = tasks
+    release_freed_memory()
     try:
         with forked_pool(len(tasks)) as pool:
             list(pool.map(_run_inherited, range(len(tasks))))

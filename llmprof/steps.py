@@ -161,9 +161,11 @@ class Steps:
         # The last row and column of the grid stand for any other rank and step.
         grid = np.zeros((len(ranks) + 1, own_step.max(initial=0) + 2), bool)
         grid[places, own_step] = True
-        place_of = np.full(max(own_rank.max(initial=0), rank.max(initial=0)) + 1, NONE, np.int32)
-        place_of[ranks] = np.arange(len(ranks))
-        return grid[place_of[rank], np.minimum(step, grid.shape[1] - 1)]
+        row_at = np.full(max(own_rank.max(initial=0), rank.max(initial=0)) + 1, grid[:-1].size)
+        row_at[ranks] = np.arange(len(ranks)) * grid.shape[1]
+        cell = np.minimum(step, grid.shape[1] - 1)
+        cell += row_at.take(rank)  # step NONE falls in the last column of the row before
+        return grid.take(cell)
 
 
 def _medians(keys: Ints, values: Ints) -> tuple[Ints, Ints, Ints]:

@@ -234,20 +234,25 @@ class RankTrace:
 
     def by_name(self, codes: Ints, rule: Callable[[str], Any], dtype: DTypeLike = bool) -> NDArray[Any]:
         """`rule` of each code's name, run once a distinct name."""
-        used = self._call_names if codes is self.calls.name else self._used(codes)
+        used = self._used(codes)
         values = np.zeros(len(self.names), dtype)
         values[used] = [rule(self.names[code]) for code in used.tolist()]
         return values.take(codes) if values.any() else np.zeros(np.shape(codes), dtype)
 
     def _used(self, codes: Ints) -> Ints:
-        used = np.zeros(len(self.names), bool)
-        used[codes] = True
-        return np.flatnonzero(used)
+        """The distinct codes. Those of a whole table are kept, since dozens of rules look through them."""
+        if id(codes) in self._used_by_table:
+            return self._used_by_table[id(codes)][1]
+        is_used = np.zeros(len(self.names), bool)
+        is_used[codes] = True
+        used = np.flatnonzero(is_used)
+        if any(codes is table.name for table in (self.ops, self.calls, self.ranges)):
+            self._used_by_table[id(codes)] = codes, used
+        return used
 
     @cached_property
-    def _call_names(self) -> Ints:
-        """The distinct names of the calls. They are kept, since dozens of rules look through them."""
-        return self._used(self.calls.name)
+    def _used_by_table(self) -> dict[int, tuple[Ints, Ints]]:
+        return {}
 
     @cached_property
     def launch_time(self) -> Ints:

@@ -42,13 +42,16 @@ from gaps g join path p on p.id = g.stack
 
 
 def write_database(analysis: Analysis, path: Path) -> None:
+    tables: dict[str, pd.DataFrame] = {name: getattr(analysis, name) for name in SCHEMAS}
+    # Large pages are written faster, but every table takes at least one.
+    page_bytes = 2**15 if max(map(len, tables.values())) > _ROWS_A_BATCH else 2**12
     with closing(sqlite3.connect(path)) as connection:
         # The file is renamed into place only when it is complete, so it needs no journal.
         connection.executescript(
-            f"pragma journal_mode=off; pragma synchronous=off; pragma user_version={SCHEMA_VERSION}"
+            f"pragma page_size={page_bytes}; pragma journal_mode=off; pragma synchronous=off; "
+            f"pragma user_version={SCHEMA_VERSION}"
         )
         database = Database(connection, execute_plugins=False)
-        tables: dict[str, pd.DataFrame] = {name: getattr(analysis, name) for name in SCHEMAS}
         texts: dict[str, int] = {}
         for name, table in tables.items():
             _write_table(database, name, table, texts)
@@ -113,12 +116,36 @@ def _cells(column: pd.Series) -> NDArray[Any]:
 
 
 def _insert(connection: sqlite3.Connection, table: str, columns: list[NDArray[Any]]) -> None:
-    slots = [
-        f"nullif(?, {_NULL})" if cells.dtype != object and cells.min() == _NULL else "?" for cells in columns
-    ]
-    matrix, rows = np.stack(columns, axis=1), _VALUES_A_STATEMENT // len(columns)
-    whole = len(matrix) - len(matrix) % rows
+    words, terms = _packed(columns)
+    matrix, rows = np.stack(words, axis=1), _VALUES_A_STATEMENT // len(words)
+    whole, row = len(matrix) - len(matrix) % rows, f"({', '.join('?' * len(words))})"
     for count, part in ((rows, matrix[:whole]), (1, matrix[whole:])):
         if len(part):
-            statement = f"insert into {table} values " + ", ".join([f"({', '.join(slots)})"] * count)
-            connection.executemany(statement, map(np.ndarray.tolist, part.reshape(-1, count * len(columns))))
+            statement = (
+                f"insert into {table} select {', '.join(terms)} from (values {', '.join([row] * count)})"
+            )
+            connection.executemany(statement, map(np.ndarray.tolist, part.reshape(-1, count * len(words))))
+
+
+def _packed(columns: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[str]]:
+    """Values to bind, and SQL for each column. Binding costs most, so small integers share a value's bits."""
+    words: list[NDArray[Any]] = []
+    terms, used_bits = [], []
+    for cells in columns:
+        is_text = cells.dtype == object
+        low, high = (0, 2**63) if is_text else (int(cells.min()), int(cells.max()))
+        bits = (high - low).bit_length()
+        if bits > 63 or low == _NULL:
+            words.append(cells)
+            used_bits.append(64)
+            terms.append(f"column{len(words)}" if is_text else f"nullif(column{len(words)}, {_NULL})")
+            continue
+        word = next((word for word, used in enumerate(used_bits) if used + bits <= 63), len(words))
+        if word == len(words):
+            words.append(np.zeros(len(cells), np.int64))
+            used_bits.append(0)
+        shift, used_bits[word] = used_bits[word], used_bits[word] + bits
+        words[word] |= (cells - low) << shift
+        term = f"column{word + 1}" + f" >> {shift}" * (shift > 0)
+        terms.append(f"({term} & {2**bits - 1})" + f" + {low}" * (low != 0) if bits else str(low))
+    return words, terms

@@ -26,6 +26,8 @@ class Spans:
             start, end = start[order], end[order]
         reach = np.maximum.accumulate(end)
         breaks = np.flatnonzero(start[1:] > reach[:-1])
+        if len(breaks) == len(start) - 1:
+            return cls(start, reach)
         return cls(start[np.r_[0, breaks + 1]], reach[np.r_[breaks, -1]])
 
     @classmethod
@@ -61,6 +63,11 @@ class Spans:
 
     def holds(self, time: Ints) -> Mask:
         return self.touches(time, time + 1)
+
+    def held(self, time: Ints) -> Ints:
+        """The moments that these spans hold, in order. They are found fastest that way."""
+        time = np.sort(time, kind="stable")
+        return time[self.holds(time)]
 
     def touches(self, start: Ints, end: Ints) -> Mask:
         if not len(self):

@@ -84,7 +84,9 @@ def sum_by(keys: Table, **values: Ints) -> Table:
 
 def median_at(group: Ints, values: Ints) -> Floats:
     """The median of each group's values. The groups are numbered densely."""
-    ordered, count = values[np.lexsort([values, group])], np.bincount(group)
+    order, count = np.argsort(values), np.bincount(group)
+    small = group.astype(np.min_scalar_type(len(count)))  # small types sort by radix
+    ordered = values[order[np.argsort(small[order], kind="stable")]]
     first = np.cumsum(count) - count
     return (ordered[first + (count - 1) // 2] + ordered[first + count // 2]) / 2
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from llmprof.analysis import Finding
+from llmprof.analyzers.columns import weighted_middle
 from llmprof.analyzers.findings.copies import gaps_among_small_copies
-from llmprof.analyzers.findings.facts import Facts, longest_of, place_of
+from llmprof.analyzers.findings.facts import Facts, place_of
 from llmprof.analyzers.findings.lateness import Reason
 from llmprof.analyzers.findings.one_time import LOADING_CAUSES
 from llmprof.analyzers.findings.stretch import Stretch
@@ -182,7 +183,10 @@ def _finding(facts: Facts, rule: IdleRule, costs: list[tuple[Stretch, float]]) -
     """`costs` has the idle time of each phase that suffers, the worst first. Together they are the base."""
     analysis, stretches = facts.analysis, [stretch for stretch, _ in costs]
     stretch, idle_ns, time_ns = stretches[0], sum(ns for _, ns in costs), sum(s.time_ns for s in stretches)
-    gaps = analysis.gaps[stretch.holds(analysis.gaps) & analysis.gaps["cause"].isin(rule.causes)]
+    rows = np.flatnonzero(stretch.holds(analysis.gaps) & analysis.gaps["cause"].isin(rule.causes))
+    lengths = analysis.gaps["duration_ns"].to_numpy()[rows]
+    # Of what may be millions, only the typical one and the longest are told.
+    gaps = analysis.gaps.iloc[rows[[weighted_middle(lengths), lengths.argmax()]] if len(rows) else rows]
     title = rule.title.format(
         share=percent(idle_ns / max(time_ns, 1)),
         name=listed(s.name for s in stretches),
@@ -199,7 +203,7 @@ def _finding(facts: Facts, rule: IdleRule, costs: list[tuple[Stretch, float]]) -
         )
     elif len(stretch.ranks) < len(facts.measured_ranks):
         evidence += f" The late {rank_list(set(facts.measured_ranks) - set(stretch.ranks))} is left out."
-    place = place_of(gaps, typical=rule.steady)
+    place = place_of(gaps.iloc[:1] if rule.steady else gaps.iloc[1:])
     finding = Finding(
         rule.id, "warning", title, evidence, rule.advice, int(idle_ns), stretch.ranks, stretch.phase, **place
     )
@@ -212,7 +216,7 @@ def _finding(facts: Facts, rule: IdleRule, costs: list[tuple[Stretch, float]]) -
     elif rule.id == "host-bound":
         _add_functions(finding, facts, stretches, idle_ns)
     elif len(gaps):
-        longest = longest_of(gaps)
+        longest = gaps.iloc[-1]
         # Where a worker waits for its scheduler, its own stack holds only the waiting.
         finding.function = None if rule.id == "scheduler-bound" else analysis.function_of(longest["stack"])
         where = [

@@ -90,12 +90,9 @@ def longest_stall(facts: Facts, findings: list[Finding]) -> Iterator[Finding]:
     steps, gaps = facts.serving, facts.analysis.gaps
     if not steps:
         return
-    during = gaps["start_ns"].between(steps.rows["start_ns"].min(), steps.rows["end_ns"].max())
-    during &= gaps["rank"].isin(facts.measured_ranks) & (gaps["step"].isna() | steps.holds(gaps))
-    during &= ~gaps["cause"].isin(NO_STALL_CAUSES)
-    if not (during & (gaps["duration_ns"] >= LEAST_STALL_NS)).any():
+    if _while_serving(facts, gaps[gaps["duration_ns"] >= LEAST_STALL_NS]).empty:
         return
-    gaps = gaps[during]
+    gaps = _while_serving(facts, gaps)
     gap, place = longest_of(gaps), place_of(gaps)
     own = gaps[gaps["rank"] == gap["rank"]].groupby("step")["duration_ns"].max()
     longest = own.reindex(steps.of_ranks([gap["rank"]]).rows["index"], fill_value=0).astype(float)
@@ -123,6 +120,13 @@ def longest_stall(facts: Facts, findings: list[Finding]) -> Iterator[Finding]:
         else None,
         **place,
     )
+
+
+def _while_serving(facts: Facts, gaps: pd.DataFrame) -> pd.DataFrame:
+    steps = facts.serving
+    during = gaps["start_ns"].between(steps.rows["start_ns"].min(), steps.rows["end_ns"].max())
+    during &= gaps["rank"].isin(facts.measured_ranks) & (gaps["step"].isna() | steps.holds(gaps))
+    return gaps[during & ~gaps["cause"].isin(NO_STALL_CAUSES)]
 
 
 def _look_at(facts: Facts, start_ns: int, end_ns: int) -> str:

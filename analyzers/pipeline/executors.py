@@ -3,15 +3,16 @@
 import importlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ThreadPoolExecutor, as_completed
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llmprof.analyzers.pipeline.scratch import Scratch
 from llmprof.errors import LlmprofError
 from llmprof.forks import cores, fork_helps, forked_pool
-from llmprof.heap import then_release
+from llmprof.heap import release_freed_memory
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]  # the stage, how many are done, and of how many
@@ -22,15 +23,27 @@ MOST_WORKERS = 32
 CONNECT_TIMEOUT_S = 10
 
 
+def _run(handover: Scratch | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return handover.leave(function(*arguments)) if handover else function(*arguments)
+    finally:
+        release_freed_memory()
+
+
 @dataclass
 class Mapper:
     executor: Executor
+    scratch: Scratch
     progress: Progress | None
 
     def map(
         self, stage: str, function: Callable[..., Result], items: Sequence[Any], *shared: Any
     ) -> list[Result]:
-        futures = [self.executor.submit(then_release, function, item, *shared) for item in items]
+        """Calls `function(item, scratch, *shared)` for each item."""
+        handover = self.scratch if isinstance(self.executor, ProcessPoolExecutor) else None
+        futures = [
+            self.executor.submit(_run, handover, function, item, self.scratch, *shared) for item in items
+        ]
         try:
             # The later stages bring pandas. Loaded now, they cost no waiting, and the workers do not carry them.
             importlib.import_module("llmprof.analyzers.pipeline.explain")
@@ -38,7 +51,8 @@ class Mapper:
                 self.progress(stage, 0, len(futures))
                 for done, _ in enumerate(as_completed(futures), 1):
                     self.progress(stage, done, len(futures))
-            return [future.result().content for future in futures]
+            results = (future.result() for future in futures)
+            return list(map(handover.collect, results) if handover else results)
         except (BrokenExecutor, MemoryError) as error:
             raise LlmprofError(
                 f"{stage}: a worker died or ran out of memory. Each core holds one rank at a time: "

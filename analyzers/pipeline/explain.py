@@ -19,15 +19,12 @@ from llmprof.analyzers.merge.tables import merge
 from llmprof.analyzers.pipeline.executors import Mapper
 from llmprof.analyzers.pipeline.options import Options
 from llmprof.analyzers.pipeline.ranks import SummarizedRanks, collect_detail
-from llmprof.analyzers.pipeline.scratch import Scratch
 from llmprof.analyzers.pipeline.serving import explain_requests
 from llmprof.analyzers.replay import predict
 from llmprof.analyzers.requests.analysis import with_requests
 
 
-def explain(
-    capture: Capture, ranks: SummarizedRanks, given: ExpectOptions, mapper: Mapper, scratch: Scratch
-) -> Analysis:
+def explain(capture: Capture, ranks: SummarizedRanks, given: ExpectOptions, mapper: Mapper) -> Analysis:
     options, members = given.options, capture.roster.ranks
     setup = describe_setup(capture, ranks.summaries, options)
     model = resolve_model(
@@ -48,9 +45,7 @@ def explain(
         tables = replace(tables, speculation=speculation, step_cost=step_cost)
 
     choice = choose_detail(tables, diagnosis, members, options)
-    detail = replace(
-        choice.detail, ranks=collect_detail(ranks, choice.ranks, choice.windows, mapper, scratch)
-    )
+    detail = replace(choice.detail, ranks=collect_detail(ranks, choice.ranks, choice.windows, mapper))
     tables = with_parts(tables, detail)
     detail = replace(detail, server=requests.over_time(detail), experts=expert_times(facts))
     moment = None if options.at_ns is None else explain_moment(tables, detail, options.at_ns)

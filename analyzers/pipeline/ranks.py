@@ -12,7 +12,6 @@ from llmprof.analyzers.merge.late_starts import find_late_starts
 from llmprof.analyzers.merge.stage_waits import waits_for_stages
 from llmprof.analyzers.pipeline.executors import Mapper
 from llmprof.analyzers.pipeline.options import Options
-from llmprof.analyzers.pipeline.scratch import Scratch
 from llmprof.analyzers.rank.steps.bounds import FOREVER
 from llmprof.analyzers.rank.summary import RankJob, RankSummary, Selection, summarize_rank
 from llmprof.detail import RankDetail
@@ -34,11 +33,11 @@ class SummarizedRanks:
     alignment: Alignment
 
 
-def summarize_ranks(capture: Capture, options: Options, mapper: Mapper, scratch: Scratch) -> SummarizedRanks:
+def summarize_ranks(capture: Capture, options: Options, mapper: Mapper) -> SummarizedRanks:
     jobs = _jobs(capture)
     if options.only_ranks is not None and not any(job.rank in options.only_ranks for job in jobs):
         raise LlmprofError(f"--rank chooses none of the captured {rank_list(job.rank for job in jobs)}")
-    whole = mapper.map("Analyzing ranks", summarize_rank, jobs, scratch, options)
+    whole = mapper.map("Analyzing ranks", summarize_rank, jobs, options)
     if options.step_marker is not None and not any(len(summary.bounds) for summary in whole):
         raise LlmprofError(f"--step-marker {options.step_marker!r} matches no range of any rank")
     alignment = align(whole, capture.roster)
@@ -58,7 +57,7 @@ def summarize_ranks(capture: Capture, options: Options, mapper: Mapper, scratch:
         )
         for job, summary in zip(jobs, whole, strict=True)
     ]
-    summaries = mapper.map("Analyzing ranks again", summarize_rank, jobs, scratch, options)
+    summaries = mapper.map("Analyzing ranks again", summarize_rank, jobs, options)
     if not any(len(summary.steps["index"]) or summary.totals["busy_ns"] for summary in summaries):
         raise LlmprofError("the filters (--steps, --phase, --start, --end) leave nothing of this trace")
     return SummarizedRanks(jobs, summaries, whole, alignment)
@@ -69,7 +68,6 @@ def collect_detail(
     chosen: list[int],
     windows: list[tuple[int, int]] | None,
     mapper: Mapper,
-    scratch: Scratch,
 ) -> list[RankDetail]:
     alignment = ranks.alignment
     jobs = [
@@ -85,7 +83,7 @@ def collect_detail(
         for job, summary in zip(ranks.jobs, ranks.summaries, strict=True)
         if job.rank in chosen
     ]
-    return mapper.map("Collecting detail", cut_detail, jobs, scratch)
+    return mapper.map("Collecting detail", cut_detail, jobs)
 
 
 def _jobs(capture: Capture) -> list[RankJob]:

@@ -47,13 +47,13 @@ def run_analysis(
     size = sum(file.stat().st_size for file in inputs.files)
     try:
         with cluster_executor(scheduler, scratch.folder) if scheduler else local_executor(size) as executor:
-            mapper = Mapper(executor, progress)
-            capture = _survey(paths, inputs, options, read_manifest, mapper, scratch)
-            ranks = summarize_ranks(capture, options, mapper, scratch)
+            mapper = Mapper(executor, scratch, progress)
+            capture = _survey(paths, inputs, options, read_manifest, mapper)
+            ranks = summarize_ranks(capture, options, mapper)
             # This brings pandas, which is loaded only once the workers have started.
             from llmprof.analyzers.pipeline.explain import explain
 
-            return explain(capture, ranks, given, mapper, scratch)
+            return explain(capture, ranks, given, mapper)
     finally:
         shutil.rmtree(scratch.folder, ignore_errors=True)
 
@@ -73,9 +73,8 @@ def _survey(
     options: Options,
     read_manifest: ManifestReader,
     mapper: Mapper,
-    scratch: Scratch,
 ) -> Capture:
-    files = mapper.map("Reading files", survey_file, inputs.files, scratch)
+    files = mapper.map("Reading files", survey_file, inputs.files)
     errors = [file.error for file in files if file.error]
     if len(errors) == len(files):
         raise LlmprofError("\n".join(errors[:5]))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import numpy as np
 
@@ -33,6 +34,11 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
+
+
 @dataclass(frozen=True)
 class Scratch:
     folder: Path  # private to one analysis
@@ -45,9 +51,18 @@ class Scratch:
         """What `compute` gave when this machine was first asked for `name`."""
         path = self.folder / name
         if path.exists():
-            with path.open("rb") as file:
-                return pickle.load(file)
+            return _read(path)
         self._write(path, value := compute())
+        return value
+
+    def leave(self, value: object) -> Path:
+        """For another process to `collect`. A pipe would copy a large value several times over."""
+        self._write(path := self.folder / uuid4().hex, value)
+        return path
+
+    def collect(self, path: Path) -> Any:
+        value = _read(path)
+        path.unlink()
         return value
 
     def _write(self, path: Path, value: object) -> None:
@@ -69,8 +84,7 @@ class Scratch:
         if not self._path(part).exists():  # another machine of the cluster read the file
             for index, trace in enumerate(read_file(part.file, self.nsys)):
                 self.keep(Part(part.file, index), trace)
-        with self._path(part).open("rb") as file:
-            trace = pickle.load(file)
+        trace = _read(self._path(part))
         tables = (trace.ops, trace.calls, trace.ranges, trace.samples)
         for table in (*tables, trace.metrics):
             table.start, table.end = (

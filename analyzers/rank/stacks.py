@@ -122,7 +122,10 @@ def _name_hash(name: str) -> int:
 
 def _parents(end: Ints) -> Ints:
     """For frames in order of start: the latest earlier one that ends no sooner. Overlaps do no harm."""
+    # A frame that the next one outlasts is nobody's parent.
     parent = np.arange(len(end)) - 1
+    parent[1:][end[1:] > end[:-1]] = NONE
+    np.maximum.accumulate(parent, out=parent)
     parent[1:][end[1:] > np.maximum.accumulate(end)[:-1]] = NONE
     looking = np.flatnonzero(parent >= 0)
     while len(looking := looking[end[parent[looking]] < end[looking]]):

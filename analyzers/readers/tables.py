@@ -10,6 +10,7 @@ from llmprof.analyzers.columns import Table, dense_codes
 from llmprof.trace import NONE, Calls, Columns, Ints, Mask, Ops, Ranges, Samples
 
 _REQUIRED = ("start", "end", "name")
+_GROWTH = 4
 NAME_COLUMNS = ("name", "group", "collective", "shapes")
 # Beside the model's columns, readers carry two that `assemble` resolves.
 _COLUMNS: dict[str, tuple[Any, int | None]] = {
@@ -49,10 +50,10 @@ class Names(Memo):
 
 
 class Rows:
-    """A table that grows in place, so that reading never holds two copies of it."""
+    """A table that grows a column at a time, so that reading never holds two copies of it."""
 
     def __init__(self) -> None:
-        self._buffers = {column: bytearray() for column in _REQUIRED}
+        self._columns = {column: np.empty(0, _COLUMNS[column][0]) for column in _REQUIRED}
         self._length = 0
 
     def __len__(self) -> int:
@@ -60,27 +61,25 @@ class Rows:
 
     def add(self, **columns: Any) -> None:
         """Append rows. A column may be one value for all of them, or be left out."""
-        count = len(columns["start"])
-        if not count:
+        first, length = self._length, self._length + len(columns["start"])
+        if length == first:
             return
-        for column, values in columns.items():
-            self._pad(column)
-            values = np.broadcast_to(values, count)
-            self._buffers[column] += np.ascontiguousarray(values, _COLUMNS[column][0]).data
-        self._length += count
-
-    def _pad(self, column: str) -> None:
-        dtype, missing = _COLUMNS[column]
-        buffer = self._buffers.setdefault(column, bytearray())
-        if lacking := self._length - len(buffer) // np.dtype(dtype).itemsize:
-            buffer += np.full(lacking, missing, dtype).data
+        for column in dict.fromkeys([*self._columns, *columns]):
+            dtype, missing = _COLUMNS[column]
+            held = self._columns.get(column)
+            if held is None or len(held) < length:
+                # Room that is never written takes no memory.
+                grown = self._columns[column] = np.empty(_GROWTH * length, dtype)
+                grown[:first] = (missing or 0) if held is None else held[:first]
+            self._columns[column][first:length] = np.asarray(columns.get(column, missing))
+        self._length = length
 
     def finish(self) -> Table:
         """Hand the columns over. The table is empty afterwards."""
-        for column in self._buffers:
-            self._pad(column)
-        table = {name: np.frombuffer(data, _COLUMNS[name][0]) for name, data in self._buffers.items()}
-        self._buffers = {column: bytearray() for column in _REQUIRED}
+        table = self._columns
+        for values in table.values():
+            values.resize(self._length, refcheck=False)
+        self._columns = {column: np.empty(0, _COLUMNS[column][0]) for column in _REQUIRED}
         self._length = 0
         return table
 

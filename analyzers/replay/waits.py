@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmprof.analyzers.columns import Spans, Table, concat, lookup, most_common, take
-from llmprof.analyzers.rank.gaps.causes import BLOCKING_CALL, SCHEDULER_SIGN
+from llmprof.analyzers.rank.gaps.causes import BLOCKING_CALL, names_the_scheduler
 from llmprof.analyzers.rank.gaps.evidence import gather_evidence
 from llmprof.analyzers.rank.gaps.idle import DRAINED_AFTER_NS
 from llmprof.analyzers.rank.gaps.polling import unblocked_waits
@@ -100,7 +100,7 @@ def find_waits(trace: RankTrace, streams: Streams) -> HostWaits:
 
 def scheduler_waits(trace: RankTrace) -> Spans:
     """When the thread that launches most was waiting for its scheduler."""
-    if not SCHEDULER_SIGN.search("\n".join(trace.names)):
+    if not any(map(names_the_scheduler, trace.names)):
         return Spans.of_pairs([])
     return gather_evidence(trace, Spans.of_pairs([])).waits_for_scheduler(most_common(trace.launch_thread))
 

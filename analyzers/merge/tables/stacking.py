@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from llmprof.analyzers.columns import Table, dense_codes
+from llmprof.analyzers.columns import Table, dense_codes, lookup
 from llmprof.analyzers.merge.alignment import Alignment
 from llmprof.analyzers.merge.communication import divide_communication
 from llmprof.analyzers.rank.summary import RankSummary
@@ -24,13 +24,7 @@ class Merger:
         self.summaries = [summary for summary in summaries if self.reports(summary.rank)]
         self.names = sorted({name for summary in summaries for name in summary.names.values()})
         code_of = {name: code for code, name in enumerate(self.names)}
-        self._recodings = {
-            s.rank: (
-                np.array([NONE, *s.names]),
-                np.array([NONE, *map(code_of.get, s.names.values())], np.int32),
-            )
-            for s in summaries
-        }
+        self._recodings = {summary.rank: _recoding(summary.names, code_of) for summary in summaries}
 
     def reports(self, rank: int) -> bool:
         return self._only_ranks is None or rank in self._only_ranks
@@ -57,13 +51,16 @@ class Merger:
 
     def _common(self, rank: int, column: str, values: Ints, is_name: bool) -> Ints:
         if is_name:
-            own, common = self._recodings[rank]
-            table = np.full(own[-1] + 2, NONE, np.int32)  # the last entry is for NONE
-            table[own] = common
-            return table[values]
+            return lookup(self._recodings[rank], values, NONE)
         if column in ("start", "end", "start_ns", "end_ns"):
             return values + self.alignment.time_shift_ns[rank]
         return self.alignment.step_index(rank, values) if column in ("step", "index") else values
+
+
+def _recoding(names: dict[int, str], code_of: dict[str, int]) -> Ints:
+    table = np.full(max(names, default=NONE) + 1, NONE, np.int32)
+    table[list(names)] = [code_of[name] for name in names.values()]
+    return table
 
 
 def labels(codes: Ints, texts: Sequence[str | None]) -> Any:

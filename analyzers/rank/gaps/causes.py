@@ -54,7 +54,6 @@ _SIGNS = {
     Cause.SCHEDULER: r"\bsched_yield>?$|shm_broadcast\.py\(\d+\): (dequeue|acquire_read)$",
 }
 _PATTERNS = [(cause, re.compile(sign, re.MULTILINE)) for cause, sign in _SIGNS.items()]
-SCHEDULER_SIGN = dict(_PATTERNS)[Cause.SCHEDULER]
 
 # These stop every thread of the process.
 PROCESS_WIDE = (Cause.GC, Cause.PROFILER)
@@ -79,3 +78,8 @@ AWAITS_INPUT = re.compile(
 @cache
 def cause_named_by(name: str) -> int:
     return next((cause for cause, pattern in _PATTERNS if pattern.search(name)), NONE)
+
+
+@cache
+def names_the_scheduler(name: str) -> bool:
+    return re.search(_SIGNS[Cause.SCHEDULER], name, re.MULTILINE) is not None

@@ -70,11 +70,11 @@ class Divider:
         samples = self.evidence.samples.take(sample_rows)
 
         edges = [gaps.drained_until, frames.start, frames.end, samples.start, samples.end]
-        cuts = np.concatenate(edges + [edge for spans in signs.values() for edge in (spans.start, spans.end)])
-        cuts = np.r_[gaps.start, gaps.launched[gaps.launched < gaps.end], cuts[late.holds(cuts)]]
-        cuts = np.r_[cuts, self.step_edges[idle.holds(self.step_edges)]]
-        cuts.sort(kind="stable")
-        start = cuts[np.r_[True, cuts[1:] > cuts[:-1]]]
+        edges += [edge for spans in signs.values() for edge in (spans.start, spans.end)]
+        cuts = [gaps.start, gaps.launched[gaps.launched < gaps.end]]
+        cuts += [self.step_edges[idle.holds(self.step_edges)], late.held(np.concatenate(edges))]
+        start = np.sort(np.concatenate(cuts), kind="stable")
+        start = start[np.r_[True, start[1:] > start[:-1]]]
         gap = count_up_to(gaps.start, start) - 1
         end = np.minimum(np.r_[start[1:], gaps.end[-1]], gaps.end[gap])
         is_late = start < gaps.launched[gap]

@@ -62,7 +62,8 @@ def find_gaps(trace: RankTrace, bounds: StepBounds, op_step: Ints) -> Gaps:
     ]
     start, end = reach[after - 1], ops.start[after]
     same_step = op_step[before] == op_step[after]
-    request, waits = _request_at(trace, bounds, start, end, after), device_waits(trace)
+    runs, waits = np.flatnonzero(_runs_or_downloads(trace)), device_waits(trace)
+    request = _request_at(trace, bounds, runs, start, end, after)
     launching = launching_ops(trace, op_step, waits)[after]
     if trace.process.device_kind == "cpu":
         thread = np.full(len(after), most_common(ops.stream) if len(ops) else NONE)
@@ -80,7 +81,7 @@ def find_gaps(trace: RankTrace, bounds: StepBounds, op_step: Ints) -> Gaps:
     several = (trace.calls.kind == CallKind.ELSEWHERE).any()
     drain = np.broadcast_to(np.int8(Cause.DEPENDENCY if several else Cause.SYNC), len(start))
     after_sync = (drained_until > start) & same_step & (launched - drained_until < REFILL_NS) & ~several
-    late[_in_mid_step(trace, op_step, after, np.flatnonzero(after_sync))] = Cause.SYNC
+    late[_in_mid_step(runs, op_step, after, np.flatnonzero(after_sync))] = Cause.SYNC
     late[_refilling(late, waits, start, end, op_step[after])] = Cause.SYNC
 
     queued = np.where(end - returned < LAUNCH_LATENCY_NS, Cause.LAUNCH, Cause.DEPENDENCY).astype(np.int8)
@@ -112,9 +113,9 @@ def _runs_or_downloads(trace: RankTrace) -> Mask:
     return model_ops(trace) | trace.by_name(trace.ops.name, lambda name: name.startswith("Memcpy DtoH"))
 
 
-def _in_mid_step(trace: RankTrace, op_step: Ints, after: Ints, gaps: Ints) -> Ints:
+def _in_mid_step(runs: Ints, op_step: Ints, after: Ints, gaps: Ints) -> Ints:
     """Those of `gaps` after which the step goes on. The next step's inputs may be launched before its marker."""
-    if not len(gaps) or not len(runs := np.flatnonzero(_runs_or_downloads(trace))):
+    if not len(runs):
         return gaps
     following = op_step[runs.take(np.searchsorted(runs, after[gaps]), mode="clip")]
     return gaps[following == op_step[after[gaps]]]
@@ -165,13 +166,15 @@ def may_follow_idleness(bounds: StepBounds) -> Mask:
     return opens
 
 
-def _request_at(trace: RankTrace, bounds: StepBounds, start: Ints, end: Ints, after: Ints) -> Ints:
+def _request_at(
+    trace: RankTrace, bounds: StepBounds, runs: Ints, start: Ints, end: Ints, after: Ints
+) -> Ints:
     begins = np.r_[np.where(may_follow_idleness(bounds), bounds.start, FOREVER), FOREVER]
     following = begins[count_up_to(bounds.start + 1, start)]
     leads = following < end + STEP_LEAD_NS
     # A gap after which the model runs on or tokens go to the host, before that step begins, is inside the step before.
     if len(early := np.flatnonzero(leads & (following > trace.launch_time[after]))):
-        runs = np.sort(trace.launch_time[_runs_or_downloads(trace)])
+        launches = np.sort(trace.launch_time[runs])
         resumed = trace.launch_time[after[early]]
-        leads[early] = np.searchsorted(runs, resumed) == np.searchsorted(runs, following[early])
+        leads[early] = np.searchsorted(launches, resumed) == np.searchsorted(launches, following[early])
     return np.where(leads, following, NEVER)

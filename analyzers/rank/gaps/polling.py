@@ -36,7 +36,9 @@ def _polls(trace: RankTrace) -> Table:
     calls, is_query = trace.calls, calls_matching(trace, _QUERY)
     found = [dict.fromkeys(("start", "end", "thread", "op"), np.zeros(0, np.int64))]
     # Other threads watch without waiting, as NCCL's watchdog does.
-    for thread in np.intersect1d(calls.thread[is_query], trace.launch_thread).tolist():
+    for thread in np.unique(calls.thread[is_query]).tolist():
+        if thread not in trace.launch_thread:
+            continue
         rows = np.flatnonzero((calls.thread == thread) & (calls.kind != CallKind.OS))
         start, end = calls.start[rows], calls.end[rows]
         edges = np.flatnonzero(np.diff(np.r_[False, is_query[rows], False]))

@@ -75,8 +75,7 @@ class LaunchSequence:
     def call_times(self, *words: str) -> Ints:
         """When the API calls with one of these words in their name began."""
         calls = self.trace.calls
-        wanted = np.array([any(word in name for word in words) for name in self.trace.names], bool)
-        return calls.start[wanted[calls.name]]
+        return calls.start[self.trace.by_name(calls.name, lambda name: any(word in name for word in words))]
 
     def after_calls(self, *words: str) -> Ints:
         """The position of the first launch after each such call."""
