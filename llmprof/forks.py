@@ -62,6 +62,7 @@ def _become_worker() -> None:
 
 @contextmanager
 def forked_pool(most_workers: int) -> Iterator[Executor]:
+    release_freed_memory()
     others = set(multiprocessing.active_children())
     workers, context = min(cores(), most_workers), multiprocessing.get_context("fork")
     with ProcessPoolExecutor(workers, context, _become_worker) as pool:
@@ -81,16 +82,20 @@ def _run_inherited(index: int) -> None:
 
 
 def side_by_side(tasks: Sequence[Callable[[], object]]) -> None:
-    """Run tasks whose results are files. Workers inherit them and their data, so nothing is pickled."""
+    """Run tasks whose results are files. Workers inherit them and their data, so nothing is pickled.
+
+    The first, which should be the slowest, runs in this process.
+    """
     if len(tasks) == 1 or not fork_helps():
         for task in tasks:
             task()
         return
     _inherited_tasks[:] = tasks
-    release_freed_memory()
     try:
-        with forked_pool(len(tasks)) as pool:
-            list(pool.map(_run_inherited, range(len(tasks))))
+        with forked_pool(min(len(tasks), cores()) - 1) as pool:
+            others = pool.map(_run_inherited, range(1, len(tasks)))
+            tasks[0]()
+            list(others)
     except BrokenExecutor as error:
         raise LlmprofError("Writing outputs: a worker was killed, perhaps for lack of memory.") from error
     finally:

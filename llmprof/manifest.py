@@ -1,5 +1,6 @@
 """manifest.json: what a capture knows beyond its traces."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -137,6 +138,9 @@ class _Versioned(msgspec.Struct):
     """The one key that every format has."""
 
     format_version: int = FORMAT_VERSION
+
+
+ManifestReader = Callable[[Path], Manifest | None]  # of a folder
 
 
 def read_manifest_file(folder: Path) -> Manifest | None:

@@ -9,6 +9,9 @@ from llmprof.errors import LlmprofError
 from llmprof.reports.files import write_together
 from llmprof.reports.json_document import analysis_json
 
+# With this many rows, the database takes longer than the report.
+SLOW_FROM_ROWS = 300_000
+
 
 def _write_report(analysis: Analysis, path: Path) -> None:
     from llmprof.reports.html import write_report
@@ -29,8 +32,9 @@ def write_outputs(analysis: Analysis, folder: Path | None, perfetto: Path | None
 
         writers[perfetto] = partial(write_perfetto, analysis)
     if folder is not None:
-        writers[folder / "analysis.sqlite"] = partial(_write_database, analysis)
-        writers[folder / "report.html"] = partial(_write_report, analysis)
+        both = [("report.html", _write_report), ("analysis.sqlite", _write_database)]
+        for name, write in both[:: -1 if len(analysis.gaps) + len(analysis.launches) > SLOW_FROM_ROWS else 1]:
+            writers[folder / name] = partial(write, analysis)
         writers[folder / "analysis.json"] = lambda path: path.write_bytes(analysis_json(analysis))
     inputs = {Path(file).resolve() for file in analysis.setup["files"]}
     for path in writers:

@@ -1,7 +1,6 @@
 """What was run and how it was recorded, as far as it may reach an output."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,14 +15,12 @@ from llmprof.analyzers.rank.summary import RankSummary
 from llmprof.documents import Row, Setup
 from llmprof.environment import allowed
 from llmprof.light import LightRecord, read_processes
-from llmprof.manifest import Manifest
+from llmprof.manifest import Manifest, ManifestReader
 from llmprof.trace import DeviceProperties
 from llmprof.version import __version__
 
 # A run keeps its traces at most this far below its manifest.
 _MANIFEST_DEPTH = 3
-
-ManifestReader = Callable[[Path], Manifest | None]  # of a folder
 
 
 @dataclass

@@ -8,7 +8,6 @@ import pandas as pd
 from llmprof.analysis import Tables
 from llmprof.analyzers.merge.alignment import Alignment
 from llmprof.analyzers.rank.summary import RankSummary
-from llmprof.analyzers.readers.serving import read_serving
 from llmprof.documents import Speculation
 from llmprof.trace import NONE
 
@@ -65,6 +64,8 @@ def _for_checking_drafts_ns(verifying: pd.DataFrame, steps: pd.DataFrame, power:
 
 def _recorded(tables: Tables, files: list[Path]) -> float | None:
     """The tokens that a request gained in a step, by the scheduler's record of the traced time."""
+    from llmprof.analyzers.readers.serving import read_serving
+
     if tables.origin_unix_ns is None or (serving := read_serving(files)) is None:
         return None
     serving = serving.since(tables.origin_unix_ns)

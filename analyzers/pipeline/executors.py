@@ -1,18 +1,24 @@
 """Where work runs: in this process, on its cores, or on a Dask cluster."""
 
-import importlib
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import (
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+    as_completed,
+)
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llmprof.analyzers.pipeline.scratch import Scratch
 from llmprof.errors import LlmprofError
 from llmprof.forks import cores, fork_helps, forked_pool
-from llmprof.heap import release_freed_memory
 
 Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]  # the stage, how many are done, and of how many
@@ -23,50 +29,58 @@ MOST_WORKERS = 32
 CONNECT_TIMEOUT_S = 10
 
 
-def _run(handover: Scratch | None, function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return handover.leave(function(*arguments)) if handover else function(*arguments)
-    finally:
-        release_freed_memory()
+def _leave(scratch: Scratch, function: Callable[..., Any], *arguments: Any) -> Path:
+    return scratch.leave(function(*arguments))
 
 
 @dataclass
 class Mapper:
-    executor: Executor
     scratch: Scratch
-    progress: Progress | None
+    input_bytes: int
+    cluster: Executor | None = None
+    progress: Progress | None = None
 
     def map(
-        self, stage: str, function: Callable[..., Result], items: Sequence[Any], *shared: Any
+        self,
+        stage: str,
+        function: Callable[..., Result],
+        items: Sequence[Any],
+        *shared: Any,
+        meanwhile: Callable[[], object] = lambda: None,
     ) -> list[Result]:
         """Calls `function(item, scratch, *shared)` for each item."""
-        handover = self.scratch if isinstance(self.executor, ProcessPoolExecutor) else None
-        futures = [
-            self.executor.submit(_run, handover, function, item, self.scratch, *shared) for item in items
-        ]
         try:
-            # The later stages bring pandas. Loaded now, they cost no waiting, and the workers do not carry them.
-            importlib.import_module("llmprof.analyzers.pipeline.explain")
-            if self.progress:
-                self.progress(stage, 0, len(futures))
-                for done, _ in enumerate(as_completed(futures), 1):
-                    self.progress(stage, done, len(futures))
-            results = (future.result() for future in futures)
-            return list(map(handover.collect, results) if handover else results)
+            with self._executor(len(items)) as executor:
+                is_forked = isinstance(executor, ProcessPoolExecutor)
+                task = partial(_leave, self.scratch, function) if is_forked else function
+                futures = [executor.submit(task, item, self.scratch, *shared) for item in items]
+                results = self._results(stage, futures, meanwhile)
+            return list(map(self.scratch.collect, results)) if is_forked else results
         except (BrokenExecutor, MemoryError) as error:
             raise LlmprofError(
                 f"{stage}: a worker died or ran out of memory. Each core holds one rank at a time: "
                 "allow fewer cores (taskset), or capture a shorter window."
             ) from error
+
+    def _results(self, stage: str, futures: list[Future[Any]], meanwhile: Callable[[], object]) -> list[Any]:
+        try:
+            meanwhile()
+            if self.progress:
+                self.progress(stage, 0, len(futures))
+                for done, _ in enumerate(as_completed(futures), 1):
+                    self.progress(stage, done, len(futures))
+            return [future.result() for future in futures]
         finally:
             for future in futures:
                 future.cancel()
 
-
-def local_executor(input_bytes: int) -> AbstractContextManager[Executor]:
-    if input_bytes < POOL_FROM_BYTES:
-        return ThreadPoolExecutor(1)
-    return forked_pool(MOST_WORKERS) if fork_helps() else ThreadPoolExecutor(cores())
+    def _executor(self, tasks: int) -> AbstractContextManager[Executor]:
+        """Each stage has its own workers. They inherit what has been loaded, and their memory goes with them."""
+        if self.cluster:
+            return nullcontext(self.cluster)
+        if self.input_bytes < POOL_FROM_BYTES or not tasks:
+            return ThreadPoolExecutor(1)
+        return forked_pool(min(tasks, MOST_WORKERS)) if fork_helps() else ThreadPoolExecutor(cores())
 
 
 @contextmanager

@@ -1,22 +1,21 @@
 """Files to an Analysis: survey each file, summarize each rank, and hand over to `explain`."""
 
+import importlib
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmprof.analyzers.expect.job import ExpectOptions
-from llmprof.analyzers.job.duplicates import without_duplicates
-from llmprof.analyzers.job.roster import build_roster
-from llmprof.analyzers.job.setup import Capture, ManifestReader, find_manifest
-from llmprof.analyzers.job.survey import restore_lost_bases, survey_file
-from llmprof.analyzers.pipeline.executors import Mapper, Progress, cluster_executor, local_executor
+from llmprof.analyzers.glossary import describe
+from llmprof.analyzers.job.survey import survey_file
+from llmprof.analyzers.pipeline.executors import Mapper, Progress, cluster_executor
 from llmprof.analyzers.pipeline.options import Options
-from llmprof.analyzers.pipeline.ranks import summarize_ranks
 from llmprof.analyzers.pipeline.scratch import Scratch
-from llmprof.analyzers.readers import Inputs, find_files
+from llmprof.analyzers.readers import find_files
 from llmprof.errors import LlmprofError
-from llmprof.manifest import read_manifest_file
+from llmprof.manifest import ManifestReader, read_manifest_file
 
 if TYPE_CHECKING:
     from llmprof.analysis import Analysis
@@ -46,14 +45,15 @@ def run_analysis(
     scratch = Scratch(Path(tempfile.mkdtemp(prefix="llmprof-")), options.nsys)
     size = sum(file.stat().st_size for file in inputs.files)
     try:
-        with cluster_executor(scheduler, scratch.folder) if scheduler else local_executor(size) as executor:
-            mapper = Mapper(executor, scratch, progress)
-            capture = _survey(paths, inputs, options, read_manifest, mapper)
-            ranks = summarize_ranks(capture, options, mapper)
-            # This brings pandas, which is loaded only once the workers have started.
+        with cluster_executor(scheduler, scratch.folder) if scheduler else nullcontext() as cluster:
+            mapper = Mapper(scratch, size, cluster, progress)
+            files = mapper.map("Reading files", survey_file, inputs.files, meanwhile=_load_later_stages)
+            from llmprof.analyzers.job.inventory import take_inventory
             from llmprof.analyzers.pipeline.explain import explain
+            from llmprof.analyzers.pipeline.ranks import summarize_ranks
 
-            return explain(capture, ranks, given, mapper)
+            capture = take_inventory(paths, inputs, files, options.world_size, read_manifest)
+            return explain(capture, summarize_ranks(capture, options, mapper), given, mapper)
     finally:
         shutil.rmtree(scratch.folder, ignore_errors=True)
 
@@ -67,28 +67,7 @@ def _checked(options: Options) -> ExpectOptions:
     return ExpectOptions.of(options)
 
 
-def _survey(
-    paths: list[Path],
-    inputs: Inputs,
-    options: Options,
-    read_manifest: ManifestReader,
-    mapper: Mapper,
-) -> Capture:
-    files = mapper.map("Reading files", survey_file, inputs.files)
-    errors = [file.error for file in files if file.error]
-    if len(errors) == len(files):
-        raise LlmprofError("\n".join(errors[:5]))
-    restore_lost_bases([survey for file in files for survey in file.processes])
-    surveys, repeats = without_duplicates(files)
-    inputs = inputs.without(repeats)
-    manifest = find_manifest(paths, inputs.files, read_manifest)
-    return Capture(
-        inputs.files,
-        inputs.skipped,
-        errors,
-        manifest,
-        build_roster(surveys, manifest, options.world_size),
-        paths,
-        inputs.logs,
-        inputs.counters,
-    )
+def _load_later_stages() -> None:
+    """With pandas, they take as long to load as a small trace to read, so both happen at once."""
+    importlib.import_module("llmprof.analyzers.pipeline.explain")
+    describe("")  # reads the glossary, for every later worker

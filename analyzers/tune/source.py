@@ -7,7 +7,7 @@ import msgspec
 from llmprof.analyzers.expect.catalog import load_model
 from llmprof.analyzers.expect.hardware import choose_gpu, find_gpu
 from llmprof.analyzers.job.model import resolve_model
-from llmprof.analyzers.job.setup import ManifestReader, find_manifest
+from llmprof.analyzers.job.setup import find_manifest
 from llmprof.analyzers.readers import find_files
 from llmprof.analyzers.readers.request_log import read_log
 from llmprof.analyzers.readers.serving import read_serving
@@ -17,7 +17,7 @@ from llmprof.analyzers.tune.reach import Hardware, bounded
 from llmprof.analyzers.tune.recording import CannotTune, Recording
 from llmprof.errors import LlmprofError
 from llmprof.light import read_processes
-from llmprof.manifest import EngineSettings, Manifest, read_manifest_file
+from llmprof.manifest import EngineSettings, Manifest, ManifestReader, read_manifest_file
 
 _HOW = "Record the server with `llmprof run --backend light -- COMMAND`, or give a request log."
 
