@@ -109,8 +109,7 @@ class Tables:
 
     def host_stack(self, stack: int) -> list[str]:
         """The names of a `stack` of `gaps` or `host_time`, outermost first."""
-        parents, names = self.stacks["parent"].to_numpy(), self.stacks["name"].array
-        frames = []
+        (parents, names), frames = self._stack_tree, []
         while stack >= 0:
             frames.append(names[stack])
             stack = parents[stack]
@@ -120,6 +119,14 @@ class Tables:
         """The function that a `stack` is blamed on."""
         function = self.stacks["function"].array[stack] if stack >= 0 else None
         return function if isinstance(function, str) else None
+
+    @cached_property
+    def _stack_tree(self) -> tuple[list[int], list[str]]:
+        return self.stacks["parent"].tolist(), self.stacks["name"].tolist()
+
+    @cached_property
+    def _on_cpu(self) -> bool:
+        return bool((self.ranks["device_kind"] == "cpu").all())
 
     @cached_property
     def _steps(self) -> Steps:

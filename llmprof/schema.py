@@ -1,5 +1,6 @@
 """The columns of each table of an Analysis, with their dtypes. docs/reference/outputs.md says what they mean."""
 
+from functools import cache
 from typing import Any
 
 import pandas as pd
@@ -168,14 +169,28 @@ SCHEMAS: dict[str, dict[str, Any]] = {
 
 def in_schema(name: str, table: pd.DataFrame) -> pd.DataFrame:
     """The table with its schema's columns in order. One that it lacks is missing throughout."""
+    schema = SCHEMAS[name]
+    if list(table.columns) == list(schema) and table.dtypes.tolist() == list(schema.values()):
+        return table
+    if table.shape == (0, 0):
+        return empty_table(name)
+    given = dict(table.items())
     columns = {}
-    for column, dtype in SCHEMAS[name].items():
-        if column not in table:
-            columns[column] = pd.Series([None] * len(table), table.index, dtype)
-        else:
-            columns[column] = table[column] if table[column].dtype == dtype else table[column].astype(dtype)
+    for column, dtype in schema.items():
+        cells = given[column] if column in given else pd.Series([None] * len(table), table.index, dtype)
+        columns[column] = cells if cells.dtype == dtype else cells.astype(dtype)
     return pd.DataFrame(columns, copy=False)
 
 
 def empty_table(name: str) -> pd.DataFrame:
-    return in_schema(name, pd.DataFrame())
+    return _empty_table(name).copy()
+
+
+@cache
+def _empty_table(name: str) -> pd.DataFrame:
+    return pd.DataFrame({column: _no_cells(dtype) for column, dtype in SCHEMAS[name].items()})
+
+
+@cache
+def _no_cells(dtype: str) -> pd.Series:
+    return pd.Series([], dtype=dtype)

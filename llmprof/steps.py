@@ -36,13 +36,19 @@ class Steps:
         return self if kept.all() else Steps(self.rows[kept])
 
     def of_phase(self, phase: str) -> "Steps":
-        return self.where(self.rows["phase"].to_numpy() == phase)
+        if phase not in self._by_phase:
+            self._by_phase[phase] = self.where(self.rows["phase"].to_numpy() == phase)
+        return self._by_phase[phase]
+
+    @cached_property
+    def _by_phase(self) -> dict[str, "Steps"]:
+        return {}
 
     def of_replica(self, replica: int) -> "Steps":
-        return self.where(self.rows["replica"] == replica)
+        return self.where(self.rows["replica"].to_numpy() == replica)
 
     def of_ranks(self, ranks: Collection[int]) -> "Steps":
-        return self.where(self.rows["rank"].isin(ranks))
+        return self.where(np.isin(self.rows["rank"].to_numpy(), list(ranks)))
 
     def of_step(self, key: StepKey) -> "Steps":
         return self.where((self.rows["replica"] == key.replica) & (self.rows["index"] == key.step))
@@ -74,7 +80,7 @@ class Steps:
         step, first = self._step_of_row
         own = np.flatnonzero(self._phase_of_row == self._phase_of_row[first][step])
         _, ranks, step_ns = _medians(step[own], self.rows["step_ns"].to_numpy()[own])
-        times = self.rows.iloc[first][[*KEY, "phase", "tokens", "batch", "context", "outlier"]].set_index(KEY)
+        times = self.rows[[*KEY, "phase", "tokens", "batch", "context", "outlier"]].take(first).set_index(KEY)
         return times.assign(step_ns=step_ns, ranks=ranks)
 
     @cached_property

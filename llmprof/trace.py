@@ -234,12 +234,12 @@ class RankTrace:
 
     def by_name(self, codes: Ints, rule: Callable[[str], Any], dtype: DTypeLike = bool) -> NDArray[Any]:
         """`rule` of each code's name, run once a distinct name."""
-        used = self._used(codes)
+        used = self.distinct(codes)
         values = np.zeros(len(self.names), dtype)
         values[used] = [rule(self.names[code]) for code in used.tolist()]
         return values.take(codes) if values.any() else np.zeros(np.shape(codes), dtype)
 
-    def _used(self, codes: Ints) -> Ints:
+    def distinct(self, codes: Ints) -> Ints:
         """The distinct codes. Those of a whole table are kept, since dozens of rules look through them."""
         if id(codes) in self._used_by_table:
             return self._used_by_table[id(codes)][1]

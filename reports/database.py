@@ -66,7 +66,9 @@ def write_database(analysis: Analysis, path: Path) -> None:
         database.create_table("findings", columns).insert_all(findings)
         _write_structs(database, "replicas", Replica, analysis.layout.replicas)
         _write_structs(database, "groups", Group, analysis.layout.groups)
-        others["dtypes"] = {name: table.dtypes.astype(str).to_dict() for name, table in tables.items()}
+        others["dtypes"] = {
+            name: dict(zip(table, map(str, table.dtypes), strict=True)) for name, table in tables.items()
+        }
         rows = [{"key": key, "json": encode(document).decode()} for key, document in others.items()]
         database.create_table("documents", {"key": str, "json": str}, pk="key").insert_all(rows)
         connection.commit()
@@ -82,21 +84,21 @@ def _write_structs(
 
 def _write_table(database: Database, name: str, table: pd.DataFrame, texts: dict[str, int]) -> None:
     """Repeated text is stored once, in `texts`, and a view puts it back."""
+    dtypes = dict(zip(table.columns, table.dtypes, strict=True))
     coded = {
-        str(column): np.array([*(texts.setdefault(text, len(texts)) for text in cells.cat.categories), -1])
-        for column, cells in table.items()
-        if isinstance(cells.dtype, pd.CategoricalDtype)
+        column: np.array([*(texts.setdefault(text, len(texts)) for text in dtype.categories.tolist()), -1])
+        for column, dtype in dtypes.items()
+        if isinstance(dtype, pd.CategoricalDtype)
     }
     stored = f"{name}_rows" if coded else name
     types = {
-        str(c): {"f": float, "O": int if c in coded else str}.get(cells.dtype.kind, int)
-        for c, cells in table.items()
+        c: {"f": float, "O": int if c in coded else str}.get(dtype.kind, int) for c, dtype in dtypes.items()
     }
     database.create_table(stored, types)
     for first in range(0, len(table), _ROWS_A_BATCH):
         batch = table.iloc[first : first + _ROWS_A_BATCH]
         columns = [
-            coded[str(column)][cells.cat.codes] if column in coded else _cells(cells)
+            coded[str(column)].take(cells.cat.codes) if column in coded else _cells(cells)
             for column, cells in batch.items()
         ]
         _insert(database.conn, stored, columns)
@@ -111,7 +113,11 @@ def _write_table(database: Database, name: str, table: pd.DataFrame, texts: dict
 def _cells(column: pd.Series) -> NDArray[Any]:
     """Integers stay an array, with _NULL for what is missing, since Python objects are slow to make in bulk."""
     if column.dtype.kind in "iub":
-        return column.to_numpy(np.int64, na_value=_NULL) if column.hasnans else column.to_numpy(np.int64)
+        return (
+            column.to_numpy(np.int64)
+            if isinstance(column.dtype, np.dtype)
+            else column.to_numpy(np.int64, na_value=_NULL)
+        )
     return np.fromiter(values(column), object, len(column))
 
 

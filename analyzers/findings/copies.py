@@ -1,7 +1,10 @@
 """A device that spends its time copying: a lot of data, or a great many small pieces."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from llmprof.analysis import Finding
@@ -20,29 +23,29 @@ MANY_A_STEP = 32
 OTHER_WORK = 10
 # While copies are queued the usual gap is tiny, so a gap is not other work if one profiled call can take as long.
 ONE_CALL_NS = 250_000
+_AMOUNTS = ["count", "total_ns", "bytes"]
 
 
 def _copies(facts: Facts, stretches: list[Stretch]) -> pd.DataFrame:
     """`count`, `total_ns` and `bytes` of each kind of copy in these phases, on the mean rank."""
     phases = {stretch.phase for stretch in stretches}
-    rows = [
-        (summary.names[name], *totals)
-        for summary in facts.summaries
-        for phase, name, *totals in zip(
-            *(summary.copies[column].tolist() for column in ("phase", "name", "count", "total_ns", "bytes")),
-            strict=True,
-        )
-        if None in phases or (phase != NONE and PHASE_NAMES[phase] in phases)
-    ]
-    table = pd.DataFrame(rows, columns=["name", "count", "total_ns", "bytes"])
-    return table.groupby("name").sum() / len(facts.summaries)
+    totals: defaultdict[str, Any] = defaultdict(int)
+    for summary in facts.summaries:
+        table = summary.copies
+        for phase, name, *amounts in zip(
+            *(table[key].tolist() for key in ("phase", "name", *_AMOUNTS)), strict=True
+        ):
+            if None in phases or (phase != NONE and PHASE_NAMES[phase] in phases):
+                totals[summary.names[name]] += np.array(amounts)
+    means = np.reshape([totals[name] for name in sorted(totals)], (-1, len(_AMOUNTS))) / len(facts.summaries)
+    return pd.DataFrame(means, sorted(totals), _AMOUNTS)
 
 
 def _small_ones(facts: Facts, stretch: Stretch) -> pd.DataFrame:
     steps = len(facts.serving.of_phase(stretch.phase)) if stretch.phase else 1
     copies = _copies(facts, [stretch])
-    small = copies["bytes"].between(1, SMALL_BYTES * copies["count"])
-    return copies[small & (copies["count"] >= MANY_A_STEP * steps)]
+    count, moved = copies["count"].to_numpy(), copies["bytes"].to_numpy()
+    return copies[(moved >= 1) & (moved <= SMALL_BYTES * count) & (count >= MANY_A_STEP * steps)]
 
 
 def gaps_among_small_copies(facts: Facts, stretch: Stretch) -> pd.DataFrame:

@@ -66,9 +66,9 @@ class Facts:
         """Whether no profiler ran, and the light record is all there is."""
         return self.analysis.setup["formats"] == ["light"]
 
-    @cached_property
+    @property
     def on_cpu(self) -> bool:
-        return bool((self.analysis.ranks["device_kind"] == "cpu").all())
+        return self.analysis._on_cpu
 
     @cached_property
     def measured_ranks(self) -> list[int]:
@@ -133,8 +133,8 @@ class Facts:
             return [Stretch(None, self.serving, ranks, float(self.parts.loc[ranks].sum(axis=1).mean()))]
         steps = (self.serving if steps is None else steps).of_ranks(ranks)
         return [
-            Stretch(str(phase), Steps(rows), ranks, rows["step_ns"].sum() / len(ranks))
-            for phase, rows in steps.rows.groupby("phase")
+            Stretch(phase, own := steps.of_phase(phase), ranks, own.rows["step_ns"].sum() / len(ranks))
+            for phase in sorted(steps.rows["phase"].unique())
         ]
 
     def parts_in(self, stretches: list[Stretch]) -> pd.DataFrame:

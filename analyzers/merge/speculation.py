@@ -34,7 +34,7 @@ def describe_speculation(
         return None
     told = rows[(rows["accepted"] != NONE) & (rows["batch"] > 0).fillna(False)]
     tokens = 1 + told["accepted"].sum() / told["batch"].sum() if len(told) else _recorded(tables, files)
-    power = 1 if (tables.ranks["device_kind"] == "cpu").all() else 2
+    power = 1 if tables._on_cpu else 2
     plain_ns = max(step_ns - draft_ns - _for_checking_drafts_ns(rows, steps, power), 1)
     return Speculation(
         draft_ns=draft_ns,

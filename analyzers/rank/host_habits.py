@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -64,7 +65,7 @@ def _api(trace: RankTrace) -> str | None:
 
 
 def _telling_frames(trace: RankTrace) -> dict[str, tuple[bool, str]]:
-    codes = np.flatnonzero(np.bincount(np.r_[trace.ranges.name, trace.samples.name].clip(0)))
+    codes = np.union1d(trace.distinct(trace.ranges.name), trace.samples.name)
     # A sample's name is its whole stack, a frame on each line.
     frames = {frame for code in codes.tolist() for frame in trace.names[code].splitlines()}
     names = sorted(filter(_ANY_FRAME.search, frames))
@@ -73,6 +74,11 @@ def _telling_frames(trace: RankTrace) -> dict[str, tuple[bool, str]]:
         if name := next(filter(pattern.search, names), None):
             found.setdefault(setting, (value, name))
     return found
+
+
+@cache
+def _waits(name: str) -> bool:
+    return bool(BLOCKING_CALL.match(name) or AWAITS_INPUT.search(name) or AWAITS_COLLECTIVE.search(name))
 
 
 def _blocked(trace: RankTrace) -> Spans:
@@ -86,10 +92,7 @@ def _blocked(trace: RankTrace) -> Spans:
     again = polls[:-1] & polls[1:]
     blocked = Spans.union(calls.start[own[:-1][again]], calls.end[own[1:][again]])
 
-    def waits(name: str) -> bool:
-        return bool(BLOCKING_CALL.match(name) or AWAITS_INPUT.search(name) or AWAITS_COLLECTIVE.search(name))
-
     for table in (calls, trace.ranges):
-        rows = (table.thread == thread) & trace.by_name(table.name, waits)
+        rows = (table.thread == thread) & trace.by_name(table.name, _waits)
         blocked |= Spans.union(table.start[rows], table.end[rows])
     return blocked

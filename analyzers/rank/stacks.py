@@ -75,6 +75,7 @@ class Frames:
     def stacks(self, trace: RankTrace, renamed: dict[str, str], table: StackTable) -> Ints:
         """Each frame's stack, entered in `table`. The extra last entry, for frame NONE, is NO_STACK."""
 
+        @cache
         def shown(name: str) -> str:
             return renamed.get(name) or _ADDRESS.sub("", name)
 
@@ -88,13 +89,11 @@ class Frames:
         stack = stack.view(np.int64)
         group, rows = group_by({"stack": stack[:-1]})
         rows[group[::-1]] = np.arange(len(group))[::-1]
-        columns = (stack[rows], stack[self.parent[rows]], self.name[rows], self.kind[rows])
-        for key, parent, name, kind in zip(*(column.tolist() for column in columns), strict=True):
-            if key not in table:
-                is_marker = trace.names[name] in renamed
-                table[key] = Node(
-                    parent, shown(trace.names[name]), FRAME_KINDS.index("step") if is_marker else kind
-                )
+        is_marker = trace.by_name(self.name[rows], renamed.__contains__)
+        kinds = np.where(is_marker, FRAME_KINDS.index("step"), self.kind[rows]).tolist()
+        names = map(shown, map(trace.names.__getitem__, self.name[rows].tolist()))
+        nodes = zip(stack[self.parent[rows]].tolist(), names, kinds, strict=True)
+        table.update(dict(zip(stack[rows].tolist(), map(Node._make, nodes), strict=True)) | table)
         return stack
 
 

@@ -1,6 +1,8 @@
 """The first pass: one rank's trace becomes a summary that is small enough to travel."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,7 +102,8 @@ def summarize_rank(job: RankJob, scratch: Scratch, options: Options) -> RankSumm
 
     # The gap before the first chosen op lies outside what was asked for, unless it is a chosen step's time.
     ends_a_gap = chosen & (np.cumsum(chosen) > 1) if job.selection else chosen
-    gaps = report_gaps(
+    find_causes = partial(
+        report_gaps,
         trace,
         bounds,
         windows,
@@ -113,8 +116,13 @@ def summarize_rank(job: RankJob, scratch: Scratch, options: Options) -> RankSumm
         job.stage_waits,
         job.threads,
     )
-    kernels = summarize_kernels(trace, labels, chosen, bounds.phase)
-    activity = Activity.of(ops, labels)
+    with ThreadPoolExecutor(min(job.threads, 2)) as pool:
+        found = pool.submit(find_causes)
+        kernels = pool.submit(summarize_kernels, trace, labels, chosen, bounds.phase).result()
+        parts = pool.submit(summarize_parts, trace, labels, chosen, bounds.phase, options.launches).result()
+        activity = pool.submit(Activity.of, ops, labels).result()
+        habits = pool.submit(host_habits, trace, bounds, windows, labels.step).result()
+        gaps = found.result()
     steps = step_table(trace, bounds, windows, labels.step, activity, gaps)
     collectives = _collectives(trace, labels, chosen)
     collectives |= exchange_columns(trace, labels, activity, windows, collectives["op"])
@@ -131,7 +139,7 @@ def summarize_rank(job: RankJob, scratch: Scratch, options: Options) -> RankSumm
         bounds=bounds,
         steps=take(steps, np.flatnonzero(kept_steps)),
         kernels=kernels,
-        parts=summarize_parts(trace, labels, chosen, bounds.phase, options.launches),
+        parts=parts,
         gaps=gaps,
         collectives=collectives,
         exposed=activity.exposed_communication,
@@ -142,7 +150,7 @@ def summarize_rank(job: RankJob, scratch: Scratch, options: Options) -> RankSumm
         losses=losses,
         graph_blocks=int(kernels.graphs["count"].sum()),
         graph_launches=int(calls_matching(trace, GRAPH_LAUNCH).sum()),
-        habits=host_habits(trace, bounds, windows, labels.step),
+        habits=habits,
         weight_shapes=weight_shapes(trace),
         last_kernel_ns=int(ops.end[runs].max()) if runs.any() else None,
         late_start=job.late_start,

@@ -1,6 +1,7 @@
 """The command line. Each command imports its work only when it runs, to keep start-up short."""
 
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -58,6 +59,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")  # µ on a terminal that has only ASCII
     try:
         app(prog_name="llmprof")
+    except SystemExit as ending:
+        if ending.code == 0 and sys.argv[1:2] == ["analyze"]:
+            # It leaves nothing open, and taking pandas apart lasts a tenth of a second.
+            sys.stdout.flush()
+            os._exit(0)
+        raise
     except LlmprofError as error:
         print("llmprof: " + "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         sys.exit(2)

@@ -130,7 +130,6 @@ def analyze(
         request=request,
         markdown=markdown,
     )
-    gc.freeze()  # or the interpreter collects once more as it exits
 
 
 def analyze_and_report(

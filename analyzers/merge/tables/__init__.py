@@ -36,7 +36,8 @@ def merge(
     outliers = without_bubbles(
         find_outliers(comparable), comparable, gaps["gap_causes_by_step"], alignment.layout
     )
-    steps = Steps(rows.assign(outlier=pd.MultiIndex.from_frame(rows[KEY]).isin(outliers.index)))
+    # The copy joins columns of one type, which makes each of the many selections of steps faster.
+    steps = Steps(rows.assign(outlier=pd.MultiIndex.from_frame(rows[KEY]).isin(outliers.index)).copy())
     tables = {
         "ranks": ranks,
         "steps": steps.rows,

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -155,14 +156,15 @@ class Collector:
         if kind != OpKind.KERNEL:
             columns["bytes"] = [NONE if arg.bytes is None else arg.bytes for arg in args]
         else:
-            shapes = [
-                self._launches[bytes(a.grid), bytes(a.block), a.registers, a.shared_bytes] for a in args
-            ]
-            columns |= zip(("grid", "grid_x", "grid_y", "block"), np.array(shapes).T, strict=True)
-            if any(arg.dtype for arg in args):
+            shapes = [(bytes(a.grid), bytes(a.block), a.registers, a.shared_bytes) for a in args]
+            distinct = Names()
+            rows = distinct.of(shapes)
+            sizes = np.array([self._launches[shape] for shape in distinct])[rows]
+            columns |= zip(("grid", "grid_x", "grid_y", "block"), sizes.T, strict=True)
+            if any(map(attrgetter("dtype"), args)):
                 messages = [self._message(arg) if arg.dtype else (NONE, NONE) for arg in args]
                 columns["bytes"], columns["group"] = np.array(messages).T
-            if any(arg.collective for arg in args):
+            if any(map(attrgetter("collective"), args)):
                 columns["collective"] = [self._collective(arg) for arg in args]
         self.devices[place].add(
             **times,
