@@ -11,6 +11,8 @@ import pandas as pd
 from llmprof.trace import NONE, PERCENTILES, PHASE_NAMES, Ints, Mask, Phase
 
 KEY = ["replica", "index"]
+# A step counts as whole with up to this share of it unrecorded.
+WHOLE_BUT_FOR = 0.02
 
 
 class StepKey(NamedTuple):
@@ -158,6 +160,18 @@ class Steps:
     def counted_from_ns(self) -> pd.Series:
         """Where each row's `step_ns` begins: at the gap that leads to it, less any wait for requests."""
         return self.rows["start_ns"].clip(upper=self.rows["end_ns"] - self.rows["step_ns"])
+
+    @property
+    def off_duty_ns(self) -> pd.Series:
+        """What each row's `step_ns` leaves out: a wait for requests, or a pause of the recording."""
+        rows = self.rows
+        return rows["gap_before_ns"].fillna(0) + rows["end_ns"] - rows["start_ns"] - rows["step_ns"]
+
+    @property
+    def lost_ops(self) -> Mask:
+        """Which rows have too much unrecorded time to count as whole."""
+        unknown_ns = self.rows["step_unknown_ns"].to_numpy(np.int64, na_value=0)
+        return unknown_ns > WHOLE_BUT_FOR * self.rows["step_ns"].to_numpy()
 
     def holds(self, table: pd.DataFrame) -> Mask:
         """Which rows of a table with `rank` and `step` belong to these steps."""

@@ -113,11 +113,8 @@ def _write_table(database: Database, name: str, table: pd.DataFrame, texts: dict
 def _cells(column: pd.Series) -> NDArray[Any]:
     """Integers stay an array, with _NULL for what is missing, since Python objects are slow to make in bulk."""
     if column.dtype.kind in "iub":
-        return (
-            column.to_numpy(np.int64)
-            if isinstance(column.dtype, np.dtype)
-            else column.to_numpy(np.int64, na_value=_NULL)
-        )
+        is_plain = isinstance(column.dtype, np.dtype)
+        return column.to_numpy(np.int64) if is_plain else column.to_numpy(np.int64, na_value=_NULL)
     return np.fromiter(values(column), object, len(column))
 
 

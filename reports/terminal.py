@@ -92,7 +92,7 @@ def _model_parts(analysis: Analysis) -> Iterator[Line]:
     rows = records(parts.loc[order[:PARTS_SHOWN]])
     kernels = clip_apart([row["kernel"] for row in rows], KERNEL_NAME_WIDTH - 2 * len(bounds))
     step = "a step" if rows[0]["phase"] == "unknown" else rows[0]["phase"]
-    kernel = "operator" if (analysis.ranks["device_kind"] == "cpu").all() else "kernel"
+    kernel = "operator" if analysis._on_cpu else "kernel"
     return table_lines(
         [
             f"part of {step}",
@@ -116,7 +116,7 @@ def _model_parts(analysis: Analysis) -> Iterator[Line]:
 
 
 def _kernels(analysis: Analysis) -> Iterator[Line]:
-    on_cpu = (analysis.ranks["device_kind"] == "cpu").all()
+    on_cpu = analysis._on_cpu
     rows = records(analysis.serving_kernels.head(KERNELS_SHOWN))
     names = clip_apart([row["short_name"] for row in rows], KERNEL_NAME_WIDTH)
     return table_lines(

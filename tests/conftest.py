@@ -63,6 +63,13 @@ _QUICK_FOLDERS = {"analysis", "counters", "diff", "expect", "glossary", "parts",
 _SLOW_FIXTURES = {"cli", "nsys", "shared_traces", "shared_cases"}
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The other folders import torch, Ray and a browser, which would take longer than many quick tests."""
+    if config.option.markexpr == "quick" and collection_path.parent == ROOT / "tests":
+        return collection_path.name not in _QUICK_FOLDERS or None
+    return None
+
+
 def pytest_collection_modifyitems(items):
     """A test is quick unless it is marked slow, starts other programs or reads other people's traces."""
     for item in items:

@@ -166,7 +166,7 @@ def notes(before: Side, after: Side, phases: list[Row], deciding: list[Row]) -> 
             f"The sides have {old:,} and {count(new, 'replica')}, so their steps are compared all together."
         )
     differences = {
-        "One side ran on a CPU and the other on a GPU.": lambda a: (a.ranks["device_kind"] == "cpu").all(),
+        "One side ran on a CPU and the other on a GPU.": lambda a: a._on_cpu,
         "One side traced CUDA graphs as whole blocks, so its kernels do not line up.": lambda a: a.ranks[
             "graph_ns"
         ].any(),

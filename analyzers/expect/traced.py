@@ -39,7 +39,7 @@ def _why_no_verdict(rows: list[dict[str, Any]], job: TracedSetup) -> list[str]:
 def expect_of_trace(analysis: Tables, detail: Detail, given: ExpectOptions, model: JobModel) -> Expected:
     """Operators' shapes are read from `detail`."""
     options = given.options
-    if (analysis.ranks["device_kind"] == "cpu").all():
+    if analysis._on_cpu:
         why = ["The trace has no GPU work to hold against peaks."] if given.model else None
         return Expected(None, TracedSetup(), why, analysis)
     job, steps = describe_job(analysis, given, model), sized_steps(analysis, options)

@@ -23,9 +23,6 @@ from llmprof.layout import Replica
 from llmprof.steps import Steps
 from llmprof.units import count, listed
 
-# A step counts as whole with up to this share of it unrecorded.
-WHOLE_BUT_FOR = 0.02
-
 
 @dataclass
 class Facts:
@@ -215,8 +212,7 @@ class Facts:
         steps = self.analysis._steps.serving.with_ops
         ranks, index = sorted(set(steps.rows["rank"].tolist())), steps.rows["index"]
         if self.usual and ranks != self.measured_ranks:
-            damaged = index[parts_of(steps)["unknown"] > WHOLE_BUT_FOR * steps.rows["step_ns"]]
-            whole = steps.where(index.isin(self.usual.rows["index"]) & ~index.isin(damaged))
+            whole = steps.where(index.isin(self.usual.rows["index"]) & ~index.isin(index[steps.lost_ops]))
             if len(whole) >= LEAST_SAMPLES:
                 return self._in_lockstep(self._matched_in(whole)), self.stretches(whole, ranks)
         return self.lockstep_collectives, self.stretches(self.usual)

@@ -186,7 +186,7 @@ def _finding(facts: Facts, rule: IdleRule, costs: list[tuple[Stretch, float]]) -
     rows = np.flatnonzero(stretch.holds(analysis.gaps) & analysis.gaps["cause"].isin(rule.causes))
     lengths = analysis.gaps["duration_ns"].to_numpy()[rows]
     # Of what may be millions, only the typical one and the longest are told.
-    gaps = analysis.gaps.iloc[rows[[weighted_middle(lengths), lengths.argmax()]] if len(rows) else rows]
+    gaps = analysis.gaps.iloc[rows[[weighted_middle(lengths), int(lengths.argmax())]] if len(rows) else rows]
     title = rule.title.format(
         share=percent(idle_ns / max(time_ns, 1)),
         name=listed(s.name for s in stretches),

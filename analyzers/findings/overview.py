@@ -130,7 +130,7 @@ def healthy(tables: Tables, findings: list[Finding], model_is_known: bool) -> It
             "",
         )
         return
-    on_cpu = (tables.ranks["device_kind"] == "cpu").all()
+    on_cpu = tables._on_cpu
     categories = tables.serving_kernels.groupby("category")["share"].sum().nlargest(3)
     largest = ", ".join(f"{category} {percent(share)}" for category, share in categories.items())
     waiting = (

@@ -1,18 +1,17 @@
 """Split prefill and decode: how busy each pool is, and what moving the KV cache costs."""
 
-import re
 from collections.abc import Iterator
 
 import pandas as pd
 
 from llmprof.analysis import Finding
 from llmprof.analyzers.findings.facts import Facts
+from llmprof.analyzers.glossary import layer_role
 from llmprof.units import count, duration, listed, percent
 
 # A pool that is in steps for this share of its window has no room for more requests.
 FULL = 0.9
 KV_SHARE = 0.1
-_STAGING = re.compile(r"_(gather_to|scatter_from)_staging")
 _LIMITS = {
     "prefill": "Prefill limits: while it is full, decode has time to spare. Move GPUs from decode to prefill.",
     "decode": "Decode is always at work and prefill has time to spare. If decode's batches or KV cache are "
@@ -70,7 +69,8 @@ def _kv_transfer_ns(facts: Facts) -> pd.Series:
 def _staging(facts: Facts) -> pd.DataFrame:
     """The kernels that stage KV cache. They show a transfer even in a trace of one pool."""
     kernels = facts.analysis.kernels_by_rank
-    return kernels[kernels["name"].isin([n for n in kernels["name"].unique() if _STAGING.search(n)])]
+    staging = [name for name in kernels["name"].unique() if layer_role(name) == "kv-transfer"]
+    return kernels[kernels["name"].isin(staging)]
 
 
 def _kv_transfer(by_pool: pd.DataFrame, ranks: pd.DataFrame) -> Finding:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from llmprof.analysis import Finding
-from llmprof.analyzers.findings.facts import WHOLE_BUT_FOR, Facts, longest_of, place_of
+from llmprof.analyzers.findings.facts import Facts, longest_of, place_of
 from llmprof.analyzers.findings.growth import what_grew
 from llmprof.analyzers.findings.one_time import LOADING_CAUSES, NO_STALL_CAUSES
 from llmprof.analyzers.merge.outliers import RECURRING
@@ -71,10 +71,8 @@ def _unexplained(facts: Facts) -> pd.DataFrame:
     if outliers.empty:
         return outliers
     # Steps that are inferred around lost kernels may be several that ran together.
-    rows = facts.analysis._steps.rows
-    merged = rows[
-        (rows["source"] == "inferred") & (rows["step_unknown_ns"] > WHOLE_BUT_FOR * rows["step_ns"])
-    ]
+    steps = facts.analysis._steps
+    merged = steps.rows[(steps.rows["source"] == "inferred") & steps.lost_ops]
     outliers = outliers[~outliers.index.isin(merged["index"])]
     explained = causes[causes["cause"].isin(_EXPLAINED)].groupby(["step", "rank"])["total_ns"].sum()
     explained = explained.groupby("step").max()

@@ -6,7 +6,7 @@ from functools import lru_cache
 from llmprof.analyzers.glossary.names import parse
 from llmprof.analyzers.glossary.table import Entry, lookup
 
-__all__ = ["KernelInfo", "collective_kind", "describe"]
+__all__ = ["KernelInfo", "collective_kind", "describe", "layer_role"]
 
 UNKNOWN_KERNEL = "Not in the glossary."
 
@@ -58,6 +58,11 @@ def describe(name: str, operator: str | None = None) -> KernelInfo:
         hint=entry.get("hint"),
         collective=collective.get("collective"),
     )
+
+
+def layer_role(name: str) -> str | None:
+    """What a kernel does in a layer, where its category would mislead."""
+    return lookup("kernels", parse(name).subject).get("role")
 
 
 def collective_kind(name: str, recorded: str | None) -> str | None:

@@ -76,7 +76,7 @@ def restore_lost_bases(surveys: list[ProcessSurvey]) -> None:
 def _survey_process(part: Part, trace: RankTrace) -> ProcessSurvey:
     tables = [table for table in (trace.ops, trace.calls, trace.ranges) if len(table)]
     annotations = annotation_rows(trace)
-    names = [trace.names[code] for code in np.unique(trace.ranges.name[annotations])]
+    names = [trace.names[code] for code in trace.distinct(trace.ranges.name[annotations])]
     own = [name for name in names if name.startswith("llmprof.")]
     return ProcessSurvey(
         part=part,

@@ -83,6 +83,8 @@ def collect_detail(
         for job, summary in zip(ranks.jobs, ranks.summaries, strict=True)
         if job.rank in chosen
     ]
+    if windows is None:  # a small trace, which is loaded sooner than it is handed over
+        mapper = replace(mapper, input_bytes=0)
     return mapper.map("Collecting detail", cut_detail, jobs)
 
 

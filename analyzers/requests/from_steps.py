@@ -34,10 +34,7 @@ def gaps_from_steps(tables: Tables) -> pd.DataFrame:
 
 
 def _times(steps: Steps) -> pd.DataFrame:
-    rows = steps.rows
-    # What a step's time leaves out is a wait for requests, or a pause of the recording.
-    off_duty_ns = rows["gap_before_ns"].fillna(0) + rows["end_ns"] - rows["start_ns"] - rows["step_ns"]
-    by_step = rows.assign(off_duty_ns=off_duty_ns).groupby(KEY)
+    by_step = steps.rows.assign(off_duty_ns=steps.off_duty_ns).groupby(KEY)
     times = steps.times.assign(
         idle_ns=by_step["step_idle_ns"].median(), after_pause=by_step["off_duty_ns"].min() >= REQUEST_WAIT_NS
     ).reset_index()

@@ -62,7 +62,6 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code == 0 and sys.argv[1:2] == ["analyze"]:
             # It leaves nothing open, and taking pandas apart lasts a tenth of a second.
-            sys.stdout.flush()
             os._exit(0)
         raise
     except LlmprofError as error:

@@ -130,6 +130,7 @@ def analyze(
         request=request,
         markdown=markdown,
     )
+    sys.stdout.flush()
 
 
 def analyze_and_report(

@@ -135,6 +135,7 @@ def test_spans_intersect_and_subtract_as_sets_do(first, second):
     in_a, in_b = (spans.time_within(time, time + 1) == 1 for spans in (a, b))
     assert ((a & b).time_within(time, time + 1) == (in_a & in_b)).all()
     assert ((a - b).time_within(time, time + 1) == (in_a & ~in_b)).all()
+    assert a.held(time[::-1]).tolist() == time[in_a].tolist()
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def cluster():
         yield client
 
 
+@pytest.mark.slow
 def test_results_equal_the_local_ones_even_if_a_worker_is_killed(tmp_path, cluster, monkeypatch):
     traces = tensor_parallel(8, before_step=lambda trace, _: trace.wait(900 * (trace.rank == 5)))
     local = analysis_json(analyze(tmp_path / "job", *traces))

@@ -4,13 +4,16 @@ import os
 import resource
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import llmprof
 from llmprof.cli.values import numbers, time_ns
 from llmprof.reports import outputs
+from llmprof.reports.database import write_database
 from llmprof.schema import SCHEMAS
 from tests.analysis.support import DECODE, GEMM, analyze, decoder, tensor_parallel
 from tests.builder import Trace
@@ -69,6 +72,22 @@ def test_a_stored_analysis_opens_whole(tmp_path):
             analysis.findings,
             analysis.collective_summary,
         )
+
+
+@pytest.mark.parametrize("rows", [1, 999, 60_001])
+def test_integers_of_any_size_are_stored_exactly(tmp_path, rows):
+    """Small ones share the bits of one bound value on their way into SQLite."""
+    draw, analysis = np.random.default_rng(rows), analyze(tmp_path, *tensor_parallel())
+    gaps = analysis.gaps.sample(rows, replace=True, random_state=0, ignore_index=True)
+    changed = {
+        "rank": np.full(rows, 7),
+        "start_ns": draw.integers(-(2**63) + 2, 2**63 - 1, rows),
+        "duration_ns": draw.integers(-5, 2**40, rows),
+        "step": pd.Series(draw.integers(2**20, 2**30, rows), dtype="Int64").mask(draw.random(rows) < 0.3),
+    }
+    gaps = gaps.assign(**changed).astype(gaps.dtypes.to_dict())
+    write_database(replace(analysis, gaps=gaps), tmp_path / "analysis.sqlite")
+    pd.testing.assert_frame_equal(llmprof.load(tmp_path / "analysis.sqlite").gaps, gaps)
 
 
 def test_the_gap_report_is_plain_sql(tmp_path):

@@ -11,7 +11,10 @@ import pytest
 from tests.analysis.support import decoder
 from tests.capture.support import default_signals, eventually
 
-pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core needs no workers")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core needs no workers"),
+]
 
 HELD_UP = """
 import importlib, os, sys, time

@@ -17,6 +17,7 @@ def shard(tp=1, dtype=None, **changes):
     return Shard(model_from_config(LLAMA | changes, "config.json", dtype), tp)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_parameters_match_those_of_transformers(model_type):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -4,6 +4,7 @@ import gzip
 import json
 import random
 from functools import partial
+from itertools import zip_longest
 
 import pytest
 
@@ -197,3 +198,16 @@ def test_a_gzip_bomb_is_refused_early(tmp_path):
     )
     with pytest.raises(UnreadableTrace, match="400 times its size"):
         read_one(tmp_path / "trace.gz")
+
+
+@pytest.mark.parametrize(
+    "odd", [{}, {"ts": "1003.5"}, {"args": {"Python id": 1}}, {"cat": "Python_Function"}]
+)
+def test_a_run_of_python_frames_reads_as_frames_among_other_events_do(read, odd):
+    frame = {"ph": "X", "cat": "python_function", "name": "a.py(1): f", "pid": EVENTS[0]["pid"], "tid": 1}
+    frames = [frame | {"ts": 1000.5 + row, "dur": 0.25} for row in range(8)]
+    mixed = content(
+        read(with_events([event for pair in zip_longest(frames, EVENTS) for event in pair if event]))
+    )
+    frames[3] |= odd
+    assert content(read(with_events(frames + EVENTS))) == mixed

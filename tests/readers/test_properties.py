@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from llmprof.analyzers.readers import join, read_file
+from llmprof.analyzers.readers.tables import Rows
 from llmprof.errors import UnreadableTrace
 from llmprof.trace import NONE
 from tests.builder import BASE_NS, Trace
@@ -102,3 +103,16 @@ def test_damage_is_read_or_refused(tmp_path, seed):
             for trace in read_file(tmp_path / "damaged"):
                 assert (trace.ops.duration >= 0).all()
                 assert (trace.ops.launch < len(trace.calls)).all()
+
+
+def test_a_growing_table_fills_in_the_columns_that_a_batch_lacks(seed):
+    draw, rows, expected = random.Random(seed), Rows(), {"start": [], "bytes": []}
+    for batch in range(30):
+        start = [draw.randrange(10**12) for _ in range(draw.choice([0, 1, 5, 400]))]
+        size = {"bytes": batch} if batch > 3 and draw.random() < 0.5 else {}
+        rows.add(start=start, end=start, name=0, **size)
+        expected["start"] += start
+        expected["bytes"] += [size.get("bytes", NONE)] * len(start)
+    table = rows.finish()
+    assert {column: table[column].tolist() for column in expected} == expected
+    assert len(rows) == 0

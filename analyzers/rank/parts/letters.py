@@ -7,9 +7,7 @@ import re
 
 import numpy as np
 
-from llmprof.analyzers.glossary import describe
-from llmprof.analyzers.glossary.names import parse
-from llmprof.analyzers.glossary.table import lookup
+from llmprof.analyzers.glossary import describe, layer_role
 from llmprof.analyzers.rank.kernels import launching_operators
 from llmprof.analyzers.rank.steps.inferred.roles import Role, role_of
 from llmprof.detail import WorkKind
@@ -96,7 +94,7 @@ def _letter(name: str) -> str:
     ):
         if clues & clue:
             return letter
-    if role := lookup("kernels", parse(name).subject).get("role"):
+    if role := layer_role(name):
         return _OF_ROLE[role]
     if info.category == "attention" and _WINDOW.search(name):
         return "W"

@@ -35,7 +35,7 @@ def collapsed(name: Ints, start: Ints, end: Ints, firsts: Ints, ready: Ints) -> 
     found = np.zeros(len(firsts), bool)
     suspects = np.flatnonzero((count >= PILED_AT_LEAST) & (work < PILED_SHARE * waited))
     kernels = _fingerprints(name, firsts) if len(suspects) else suspects
-    for graph in np.unique(kernels[suspects]):
+    for graph in set(kernels[suspects].tolist()):
         usual, own = np.median(work[kernels == graph]), suspects[kernels[suspects] == graph]
         found[own] = (work[own] < PILED_SHARE * usual) & (waited[own] * COLLAPSED_FACTOR > usual)
     return np.repeat(found, count)

@@ -1,8 +1,9 @@
 """The fields of a torch.profiler event that are read. msgspec skips the others without building them."""
 
+from contextlib import suppress
 from decimal import Decimal
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -52,12 +53,26 @@ class Event(Struct, gc=False):
     extra_ns: int = field(default=0, name="\N{NO-BREAK SPACE}")
 
 
+class _Frame(Struct, gc=False):
+    """An Event of the commonest kind. With no args and no text of its own but its name, it is made faster."""
+
+    ph: Literal["X"]
+    cat: Literal["python_function"]
+    name: str
+    pid: Lane
+    tid: Lane
+    ts: float
+    dur: float
+    extra_ns: int = field(default=0, name="\N{NO-BREAK SPACE}")
+
+
 class _ExactTime(Struct, gc=False):
     ts: Decimal = Decimal(0)
 
 
 # Not strict, so that a number in quotes is a number.
 _events = msgspec.json.Decoder(list[Event], strict=False)
+_frames: msgspec.json.Decoder[Any] = msgspec.json.Decoder(list[_Frame])
 _exact_times = msgspec.json.Decoder(list[_ExactTime])
 
 
@@ -69,8 +84,15 @@ def is_readable_arg(key: str, value: Any) -> bool:
     return True
 
 
+def _decode(array: bytes) -> list[Event]:
+    """Kineto writes all Python frames in one run."""
+    with suppress(msgspec.ValidationError):
+        return _frames.decode(array)
+    return _events.decode(array)
+
+
 def decode_events(array: bytes) -> list[Event]:
-    events = _events.decode(array)
+    events = _decode(array)
     all_small = max(map(attrgetter("ts"), events), default=0) < EXACT_BELOW_US
     if not all_small and any(event.ts >= EXACT_BELOW_US and event.ts % 1 > 0 for event in events):
         for event, exact in zip(events, _exact_times.decode(array), strict=True):
