@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from llmprof.errors import LlmprofError
@@ -84,17 +84,15 @@ def _run_inherited(index: int) -> None:
 def side_by_side(tasks: Sequence[Callable[[], object]]) -> None:
     """Run tasks whose results are files. Workers inherit them and their data, so nothing is pickled.
 
-    The first, which should be the slowest, runs in this process.
+    The slowest come first, and get a worker each. This process does the rest, and always the last.
     """
-    if len(tasks) == 1 or not fork_helps():
-        for task in tasks:
-            task()
-        return
+    forked = min(len(tasks), cores()) - 1 if fork_helps() else 0
     _inherited_tasks[:] = tasks
     try:
-        with forked_pool(min(len(tasks), cores()) - 1) as pool:
-            others = pool.map(_run_inherited, range(1, len(tasks)))
-            tasks[0]()
+        with forked_pool(forked) if forked else nullcontext() as pool:
+            others = pool.map(_run_inherited, range(forked)) if pool else []
+            for task in tasks[forked:]:
+                task()
             list(others)
     except BrokenExecutor as error:
         raise LlmprofError("Writing outputs: a worker was killed, perhaps for lack of memory.") from error

@@ -11,8 +11,13 @@ from llmprof.errors import LlmprofError
 from llmprof.forks import side_by_side
 
 
-def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
-    """Each writer writes to a temporary name. The files take their names only when all are complete."""
+def write_together(
+    writers: Mapping[Path, Callable[[Path], object]], meanwhile: Callable[[], object] | None = None
+) -> None:
+    """Each writer writes to a temporary name. The files take their names only when all are complete.
+
+    `meanwhile` runs in this process, while the slowest writers are still at work.
+    """
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in writers}
 
     def write_draft(path: Path) -> None:
@@ -22,7 +27,7 @@ def write_together(writers: Mapping[Path, Callable[[Path], object]]) -> None:
             writers[path](drafts[path])
 
     try:
-        side_by_side([partial(write_draft, path) for path in writers])
+        side_by_side([*(partial(write_draft, path) for path in writers), *filter(None, [meanwhile])])
         for path, draft in drafts.items():
             with _writing(path):
                 draft.replace(path)

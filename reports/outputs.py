@@ -25,7 +25,12 @@ def _write_database(analysis: Analysis, path: Path) -> None:
     write_database(analysis, path)
 
 
-def write_outputs(analysis: Analysis, folder: Path | None, perfetto: Path | None = None) -> None:
+def write_outputs(
+    analysis: Analysis,
+    folder: Path | None,
+    perfetto: Path | None = None,
+    meanwhile: Callable[[], object] | None = None,
+) -> None:
     writers: dict[Path, Callable[[Path], object]] = {}  # the slowest first
     if perfetto is not None:
         from llmprof.reports.perfetto import write_perfetto
@@ -40,4 +45,4 @@ def write_outputs(analysis: Analysis, folder: Path | None, perfetto: Path | None
     for path in writers:
         if path.resolve() in inputs:
             raise LlmprofError(f"{path}: this is one of the inputs. Write the output elsewhere.")
-    write_together(writers)
+    write_together(writers, meanwhile)

@@ -35,9 +35,12 @@ _PART_LABELS = {"wait": "waiting", "transfer_or_wait": "transfer or waiting"}
 _MARKS = {"error": "x", "warning": "!", "info": "-"}
 
 
-def print_summary(analysis: Analysis, console: Console) -> None:
-    parts = _moment(analysis.moment) if analysis.moment else _summary(analysis)
-    for text, style in parts:
+def summary_lines(analysis: Analysis) -> list[Line]:
+    return list(_moment(analysis.moment) if analysis.moment else _summary(analysis))
+
+
+def print_summary(lines: list[Line], console: Console) -> None:
+    for text, style in lines:
         console.print(Text(text, style), soft_wrap=True)
 
 

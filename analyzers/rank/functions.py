@@ -37,16 +37,16 @@ def label(name: str, kind: int) -> tuple[int, str]:
     return OWN_CODE, f"{frame['function']} ({frame['file'].rpartition('/')[2]}:{frame['line']})"
 
 
-def functions(table: StackTable) -> dict[int, str | None]:
-    """For each stack, its innermost frame of the best kind that it has."""
+def functions(table: StackTable, stacks: list[int]) -> list[str | None]:
+    """For each of the stacks, its innermost frame of the best kind that it has."""
     best: dict[int, tuple[int, str | None]] = {NO_STACK: (NOTHING, None)}
-    for stack in table:
+    for stack in stacks:
         path = []
         while stack not in best:
-            path.append(stack)
-            stack = table[stack].parent
-        for stack in reversed(path):
-            node = table[stack]
+            path.append((stack, node := table[stack]))
+            stack = node.parent
+        found = best[stack]
+        for stack, node in reversed(path):
             own = label(node.name, node.kind)
-            best[stack] = own if own[0] >= max(best[node.parent][0], OTHER) else best[node.parent]
-    return {stack: function for stack, (_, function) in best.items()}
+            best[stack] = found = own if own[0] != NOTHING and own[0] >= found[0] else found
+    return [best[stack][1] for stack in stacks]

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from llmprof.analyzers.columns import count_up_to, group_by
@@ -22,7 +22,7 @@ _MULTIPLIER = 0x9E3779B97F4A7C15
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
-class Node(NamedTuple):
+class Node(msgspec.Struct, frozen=True, gc=False):
     parent: int
     name: str
     kind: int
@@ -92,8 +92,8 @@ class Frames:
         is_marker = trace.by_name(self.name[rows], renamed.__contains__)
         kinds = np.where(is_marker, FRAME_KINDS.index("step"), self.kind[rows]).tolist()
         names = map(shown, map(trace.names.__getitem__, self.name[rows].tolist()))
-        nodes = zip(stack[self.parent[rows]].tolist(), names, kinds, strict=True)
-        table.update(dict(zip(stack[rows].tolist(), map(Node._make, nodes), strict=True)) | table)
+        nodes = map(Node, stack[self.parent[rows]].tolist(), names, kinds)
+        table.update(dict(zip(stack[rows].tolist(), nodes, strict=True)) | table)
         return stack
 
 
@@ -109,8 +109,8 @@ def pruned(table: StackTable, used: Iterable[int]) -> StackTable:
     kept: StackTable = {}
     for stack in used:
         while stack != NO_STACK and stack not in kept:
-            kept[stack] = table[stack]
-            stack = table[stack].parent
+            node = kept[stack] = table[stack]
+            stack = node.parent
     return kept
 
 

@@ -1,5 +1,6 @@
 """The command line. Each command imports its work only when it runs, to keep start-up short."""
 
+import gc
 import io
 import os
 import signal
@@ -57,10 +58,13 @@ app.add_typer(engine.app, name="engine")
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # µ on a terminal that has only ASCII
+    is_analysis = sys.argv[1:2] == ["analyze"]
+    if is_analysis:
+        gc.disable()  # it makes no cycles, and the imports alone would set off the collector many times
     try:
         app(prog_name="llmprof")
     except SystemExit as ending:
-        if ending.code == 0 and sys.argv[1:2] == ["analyze"]:
+        if ending.code == 0 and is_analysis:
             # It leaves nothing open, and taking pandas apart lasts a tenth of a second.
             os._exit(0)
         raise

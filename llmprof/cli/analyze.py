@@ -1,8 +1,8 @@
 """llmprof analyze."""
 
-import gc
 import os
 import sys
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
@@ -18,6 +18,7 @@ from llmprof.units import as_argument
 if TYPE_CHECKING:
     from llmprof.analysis import Analysis
     from llmprof.analyzers.pipeline.options import Options
+    from llmprof.reports.plain import Line
 
 Text = str | None
 
@@ -82,9 +83,9 @@ def analyze(
     ] = None,
 ) -> None:
     """Explain traces from nsys or torch.profiler."""
-    # Nothing here multiplies matrices or makes cycles: OpenBLAS's threads and the collector would only cost time.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
-    gc.disable()
+    os.environ["OPENBLAS_NUM_THREADS"] = (
+        "1"  # nothing here multiplies matrices, and threads take time to start
+    )
     keep_freed_memory()
     from llmprof.analyzers.pipeline.options import Options
 
@@ -154,6 +155,7 @@ def analyze_and_report(
         analysis = analyze_paths(
             paths, options, scheduler, progress, not (output or perfetto or as_json or request)
         )
+        summary = cache(partial(_summary, analysis))
         replaced = None
         if output:
             _spare_stored(paths, output, analysis)
@@ -163,7 +165,7 @@ def analyze_and_report(
 
             if progress:
                 progress("Writing outputs", 0, 1)
-            write_outputs(analysis, output, perfetto)
+            write_outputs(analysis, output, perfetto, None if request or as_json or markdown else summary)
     if replaced:
         print(
             printable(f"Replaced the analysis of another run in {output}: that of {replaced}."),
@@ -186,9 +188,15 @@ def analyze_and_report(
     from llmprof.reports.terminal import print_summary
 
     console = Console(file=file, highlight=False, markup=False, emoji=False)
-    print_summary(analysis, console)
+    print_summary(summary(), console)
     if output:
         console.print(f"\nReport: {printable(str(output / 'report.html'))}", soft_wrap=True)
+
+
+def _summary(analysis: "Analysis") -> "list[Line]":
+    from llmprof.reports.terminal import summary_lines
+
+    return summary_lines(analysis)
 
 
 def _same_analysis(paths: list[Path], options: "Options") -> list[str]:

@@ -3,7 +3,7 @@
 import base64
 from contextlib import suppress
 from functools import cache
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,9 @@ def _import_map() -> dict[str, Any]:
 
 
 def _plotly() -> str:
-    return compressed((resources.files("plotly") / "package_data" / "plotly.min.js").read_bytes())
+    package = find_spec("plotly")  # importing it would take longer than all the rest of this
+    assert package and package.origin
+    return compressed((Path(package.origin).parent / "package_data" / "plotly.min.js").read_bytes())
 
 
 def _styles() -> str:

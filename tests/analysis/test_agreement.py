@@ -15,7 +15,7 @@ from llmprof.reports.html.rank_groups import group_ranks
 from llmprof.reports.html.timeline import timeline
 from llmprof.reports.html.vocabulary import PART_TERMS
 from llmprof.reports.json_document import analysis_json
-from llmprof.reports.terminal import print_summary
+from llmprof.reports.terminal import print_summary, summary_lines
 from llmprof.units import duration, percent
 from tests.analysis.support import assert_parts_sum
 from tests.conftest import ROOT
@@ -76,7 +76,7 @@ def check_verdict(analysis, steps):
 
 
 def check_terminal(analysis, steps):
-    print_summary(analysis, Console(file=(text := io.StringIO()), width=200))
+    print_summary(summary_lines(analysis), Console(file=(text := io.StringIO()), width=200))
     for phase in {step["phase"] for step in steps}:
         (line,) = re.findall(rf"^{phase} +[\d,]+ .*%$", text.getvalue(), re.MULTILINE)
         parts = [part for part in PARTS if (analysis.account["part"] == part).any()]

@@ -36,7 +36,7 @@ def gap_tables(merger: Merger) -> dict[str, pd.DataFrame]:
     )
     causes = take(causes, np.lexsort([-causes["total_ns"], causes["rank"]]))
 
-    nodes, function_of = [tree[stack] for stack in hashes.tolist()], functions(tree)
+    nodes = [tree[stack] for stack in hashes.tolist()]
     return {
         "gaps": frame(
             gaps,
@@ -62,7 +62,7 @@ def gap_tables(merger: Merger) -> dict[str, pd.DataFrame]:
             parent=stack_ids(np.array([node.parent for node in nodes], np.int64)),
             name=labels(np.arange(len(nodes)), [node.name for node in nodes]),
             kind=labels(np.array([node.kind for node in nodes], np.int64), FRAME_KINDS),
-            function=labels(np.arange(len(nodes)), [function_of[stack] for stack in hashes.tolist()]),
+            function=labels(np.arange(len(nodes)), functions(tree, hashes.tolist())),
         ),
     }
 

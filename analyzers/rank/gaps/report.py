@@ -13,7 +13,7 @@ from llmprof.analyzers.rank.gaps.divide import Divided, Divider
 from llmprof.analyzers.rank.gaps.evidence import gather_evidence, not_recording, ranges_named
 from llmprof.analyzers.rank.gaps.idle import Gaps, find_gaps, may_follow_idleness
 from llmprof.analyzers.rank.launches import Losses
-from llmprof.analyzers.rank.stacks import NO_STACK, StackTable, pruned
+from llmprof.analyzers.rank.stacks import StackTable, pruned
 from llmprof.analyzers.rank.steps.bounds import FOREVER, StepBounds
 from llmprof.analyzers.rank.steps.marked import after_empty_markers
 from llmprof.analyzers.rank.steps.own_markers import family_name
@@ -168,10 +168,9 @@ def _sum_pieces(pieces: Table, starved_share: float) -> Table:
 
 
 def _by_function(host: Table, stacks: StackTable) -> tuple[Table, list[str | None]]:
-    function_of = functions(stacks)
-    codes: dict[str | None, int] = {function_of[NO_STACK]: 0}
+    codes: dict[str | None, int] = {None: 0}
     distinct, which = np.unique(host["stack"], return_inverse=True)
     code = np.array(
-        [codes.setdefault(function_of[stack], len(codes)) for stack in distinct.tolist()], np.int64
+        [codes.setdefault(name, len(codes)) for name in functions(stacks, distinct.tolist())], np.int64
     )
     return sum_by({"step": host["step"], "function": code[which]}, total_ns=host["total_ns"]), list(codes)
