@@ -7,7 +7,18 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import inputs
-from benchmarks.measure import LLMPROF, ROOT, Command, Cost, analyze, in_turn, installed_nsys, measure, python
+from benchmarks.measure import (
+    LLMPROF,
+    ROOT,
+    Command,
+    Cost,
+    analyze,
+    first_release,
+    in_turn,
+    installed_nsys,
+    measure,
+    python,
+)
 from llmprof.reports.plain import table
 
 _EVENT_TABLES = """
@@ -36,7 +47,6 @@ job.get_gpu_kernel_breakdown(visualize=False)
 job.get_idle_time_breakdown(ranks=[0, 1, 2, 3], visualize=False)
 """
 _HTA_PACKAGES = ("HolisticTraceAnalysis==0.5.0", "pandas<3")  # it fails on pandas 3
-_RELEASED = "0f1c7a7"  # 0.1.0
 _NSYS_REPORTS = "cuda_gpu_kern_sum,cuda_kern_exec_sum,nvtx_gpu_proj_sum"
 
 
@@ -49,15 +59,6 @@ def _hta() -> Command:
         [interpreter, "-m", "pip", "install", "-q", *_HTA_PACKAGES], check=True, capture_output=True
     )
     return [interpreter, "-c", _HTA]
-
-
-def _released(work: Path) -> Command:
-    """The first release, from this repository's history, on the same libraries."""
-    source = work / "released"
-    source.mkdir()
-    archive = subprocess.run(["git", "archive", _RELEASED], cwd=ROOT, check=True, capture_output=True).stdout
-    subprocess.run(["tar", "-x"], cwd=source, input=archive, check=True)
-    return python(f"import sys; sys.path.insert(0, {str(source)!r}); from llmprof.cli import main; main()")
 
 
 def main() -> None:
@@ -81,7 +82,7 @@ def main() -> None:
     if inputs.available():
         with tempfile.TemporaryDirectory() as name:
             work = Path(name)
-            released = _released(work)
+            released = first_release(work)
 
             def both(path: Path) -> list[Command]:
                 command = analyze(path, work)
@@ -102,10 +103,10 @@ def main() -> None:
             job = shutil.copytree(
                 inputs.TRACES / "torch" / "sglang-tp4", work / "job", copy_function=shutil.copyfile
             )
-            ours, first, hta = in_turn([*both(job), [*_hta(), job]], 5)
+            ours, first, hta = in_turn([*both(job), [*_hta(), job]], 9)
             compare("sglang-tp4", ours, {"llmprof 0.1.0": first, "HolisticTraceAnalysis": hta})
 
             tilings = [inputs.tiled_export("decode-50-steps", copies, work) for copies in (30, 300)]
-            short, long, first = in_turn([analyze(tilings[0], work), *both(tilings[1])], 1)
+            short, long, first = in_turn([analyze(tilings[0], work), *both(tilings[1])], 3)
             compare("decode-50-steps × 300", long, {"llmprof 0.1.0": first, "llmprof, × 30": short})
     print(table(["work", "tool", "wall", "CPU", "memory", "ours/its wall", "CPU"], rows, 2))

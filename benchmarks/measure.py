@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 Command = list[str | Path]
 LLMPROF: Command = [Path(sys.executable).with_name("llmprof")]
 SAMPLE_EVERY_S = 0.01
+_FIRST_RELEASE = "0f1c7a7"
 
 
 @dataclass
@@ -59,6 +60,15 @@ def analyze(path: Path, work: Path) -> Command:
 
 def python(code: str, *arguments: str | Path) -> Command:
     return [sys.executable, "-c", code, *arguments]
+
+
+def first_release(work: Path) -> Command:
+    """llmprof 0.1.0, from this repository's history, on the same libraries."""
+    source = work / "released"
+    source.mkdir()
+    archive = subprocess.run(["git", "archive", _FIRST_RELEASE], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "-x"], cwd=source, input=archive.stdout, check=True)
+    return python(f"import sys; sys.path.insert(0, {str(source)!r}); from llmprof.cli import main; main()")
 
 
 def installed_nsys() -> Path | None:
