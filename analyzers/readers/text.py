@@ -10,7 +10,7 @@ from isal import isal_zlib
 from llmprof.analyzers.readers import limits
 from llmprof.errors import Refusal
 
-CHUNK_BYTES = 2**20  # small enough that a chunk and its events stay in the CPU's cache
+CHUNK_BYTES = 2**18  # small enough that a chunk and its events stay in the CPU's cache
 GZIP_MAGIC = b"\x1f\x8b"
 
 
