@@ -48,6 +48,11 @@ from llmprof.profiler.notes import costly_flags
         (["python", "-c", "with markers.step('decode', tokens=count): run(count)"], None),
         (["--max-tokens", "8", "--tokenizer", "m", "--eos-token-id", "2"], None),
         (["python", "-c", "sorted(x, key=len)"], None),
+        (["python", "-c", "x.sort(\n  key=len); max(x,key=len)"], None),
+        (["serve.py", "tokens=abc", "key=def", "n=2"], ["serve.py", "tokens=***", "key=***", "n=2"]),
+        (["sh", "-c", "serve -j $(nproc) tokens=abc"], ["sh", "-c", "serve -j $(nproc) tokens=***"]),
+        (["--hub", "user=me,key=abc"], ["--hub", "user=me,key=***"]),
+        (["serve.py", "tokens=64"], None),
     ],
 )
 def test_secrets_in_a_command_are_hidden(command, safe, monkeypatch):

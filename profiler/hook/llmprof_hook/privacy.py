@@ -21,6 +21,8 @@ _VALUE = r"""("[^"]*"|'[^']*'|\[[^\]]*\]|[^\s"',}]+)"""
 # Inside one argument, such as a shell line, JSON, YAML or a header. The last group is the value.
 _NAMED_VALUE = re.compile(r"""(?<![\w.-])([\w.-]+)(?=(=|\\?["']?\s*:\s*\\?|\s+)""" + _VALUE + ")")
 _IN_URL = re.compile(r"[?&]([\w.-]+)=([^\s\"'&#]+)")
+# As the arguments of a call, which ends in a bracket, these are everyday words.
+_IN_CODE = re.compile(r"[(,]\s*(?:keys?|tokens)=(?=[^;&|]*\))")
 _SCHEMES = r"(?:Bearer|Basic|Token|Digest|ApiKey)"
 _BARE_SECRET = re.compile(
     r"://[^\s/@]*?([^\s/@:]+)@|\b((?:hf_|sk-|gh[pousr]_|github_pat_)[\w-]{20,})"
@@ -42,11 +44,8 @@ def _secrets_within(argument: str) -> Iterator[str]:
     for name, value in _IN_URL.findall(argument):
         if is_secret_name(name):
             yield value
-    for name, separator, value in _NAMED_VALUE.findall(_IN_URL.sub(" ", argument)):
-        # In code, key= and tokens= are everyday words.
-        names_a_value = name.startswith("-") or (
-            separator.strip() and name + separator not in ("key=", "keys=", "tokens=")
-        )
+    for name, separator, value in _NAMED_VALUE.findall(_IN_CODE.sub(" ", _IN_URL.sub(" ", argument))):
+        names_a_value = name.startswith("-") or separator.strip()
         if (
             names_a_value
             and _may_hold_secret(name, value)
