@@ -20,6 +20,8 @@ SLOWER_BY = 0.15
 SURELY_SLOWER_BY, WITH_SAME_WORK = 0.5, 0.3
 # Fewer steps of one size than this have no usual time.
 LIKE_STEPS = 5
+# Sizes within this factor are alike: a server's batches seldom repeat. The second is for a replica with no such peer.
+LIKE_SIZES, NEAR_SIZES = 2**0.5, 4
 # A slower device stretches every kernel. Only longer contexts put this share of the loss into attention.
 ATTENTION_EXPLAINS = 0.75
 # Less of the cost than this goes without a sentence.
@@ -87,8 +89,19 @@ def _against_peers(facts: Facts) -> pd.DataFrame:
     )
     alike = times.groupby(["kind", "phase", times["size"] > 0])
     times["middle"] = alike["size"].transform("median").astype(float)
-    times["band"] = _band(times["size"], times["middle"])
     times["context"] = _band(times["context"], alike["context"].transform("median").astype(float), 2)
+    rows = _in_bands(times, LIKE_SIZES)
+    # A slow replica holds its requests longer, so its batches grow away from its peers'.
+    decode = times[(times["phase"] == "decode") & (times["size"] > 0)]
+    alone = set(decode["replica"]) - set(rows.loc[rows["phase"] == "decode", "replica"])
+    if not alone:
+        return rows
+    near = _in_bands(decode, NEAR_SIZES)
+    return pd.concat([rows, near[near["replica"].isin(alone)]], ignore_index=True)
+
+
+def _in_bands(times: pd.DataFrame, factor: float) -> pd.DataFrame:
+    times = times.assign(band=_band(times["size"], times["middle"], factor))
     like = ["kind", "phase", "middle", "band", "context"]
     own = times.groupby([*like, "replica"])
     grouped = own["step_ns"]
@@ -102,11 +115,11 @@ def _against_peers(facts: Facts) -> pd.DataFrame:
     rows = rows.join(peers.rename(columns={"peers_median": "peers"}), on=like)
     # A larger step may take longer by as much.
     larger = (rows["size"] / rows["peers_size"]).astype(float).fillna(1).clip(lower=1)
-    return rows.assign(peers_high=rows["peers_high"] * larger, larger=larger)
+    return rows.assign(peers_high=rows["peers_high"] * larger, larger=larger, factor=factor)
 
 
-def _band(sizes: pd.Series, middle: pd.Series | float, factor: float = 2**0.5) -> pd.Series:
-    """Sizes within this factor are alike: a server's batches seldom repeat. No edge falls near the usual size."""
+def _band(sizes: pd.Series, middle: pd.Series | float, factor: float) -> pd.Series:
+    """Each band is this factor wide. No edge falls near the usual size."""
     ratio: pd.Series = sizes.astype(float).abs().clip(lower=1) / np.maximum(np.abs(middle), 1)
     return (np.log(ratio) / np.log(factor)).round().fillna(0)
 
@@ -116,7 +129,7 @@ def _finding(facts: Facts, replica: Replica, rows: pd.DataFrame) -> Finding:
     steps = facts.analysis._steps.of_phase(worst["phase"])
     if worst["size"] > 0:
         sizes = steps.rows["tokens"].fillna(steps.rows["batch"])
-        steps = steps.where(sizes.notna() & (_band(sizes, worst["middle"]) == worst["band"]))
+        steps = steps.where(sizes.notna() & (_band(sizes, worst["middle"], worst["factor"]) == worst["band"]))
     own, others = steps.of_replica(replica.index), steps.where(steps.rows["replica"] != replica.index)
     extra = parts_of(own).median() - parts_of(others).median()
     part = str(extra.idxmax()) if extra.max() > 0 else "unknown"
@@ -125,9 +138,10 @@ def _finding(facts: Facts, replica: Replica, rows: pd.DataFrame) -> Finding:
         if worst["size"] > 0
         else ", of a size that the trace does not give,"
     )
+    theirs = f" at {count(int(worst['peers_size']), 'token')}" if worst["factor"] == NEAR_SIZES else ""
     evidence = (
         f"{a_step(worst['phase']).capitalize()}{size} takes {duration(worst['median'])} on {rank_list(replica.ranks)}, "
-        f"and {duration(worst['peers'])} on like replicas: {duration(worst['cost'])} more over its "
+        f"and {duration(worst['peers'])} on like replicas{theirs}: {duration(worst['cost'])} more over its "
         f"{count(int(worst['steps']), 'such step')}."
     )
     what, remedy = _LONGER.get(part, _LONGER["unknown"])

@@ -19,6 +19,8 @@ from llmprof.trace import Ints, Mask
 STEADIER = 0.5
 # With fewer pairs than this, steadiness can be luck.
 ENOUGH_PAIRS = 5
+# A search that may also leave out some of each rank's has more ways to be lucky.
+ENOUGH_IN_A_SEARCH = 10
 CANDIDATES = 8
 # Pairings are scored on at most this many collectives.
 SCORED = 20_000
@@ -134,8 +136,9 @@ def _alike_rhythms(ours: Ints, theirs: Ints) -> list[int]:
     a, b = (np.sqrt(np.abs(np.diff(ends[:SCORED]))) for ends in (ours, theirs))
     size = 1 << (len(a) + len(b)).bit_length()
     products = np.fft.irfft(np.fft.rfft(b, size) * np.conj(np.fft.rfft(a, size)), size)
-    half = min(len(a), len(b)) // 2
-    shift = np.arange(half - len(a), len(b) - half + 1)
+    shorter = min(len(a), len(b))
+    least = max(shorter // 2, min(shorter, ENOUGH_IN_A_SEARCH - 1))  # of intervals in common
+    shift = np.arange(least - len(a), len(b) - least + 1)
     first, last = np.maximum(0, -shift), np.minimum(len(a), len(b) - shift)
     squares_a, squares_b = np.r_[0, np.cumsum(a * a)], np.r_[0, np.cumsum(b * b)]
     squares = squares_a[last] - squares_a[first] + squares_b[last + shift] - squares_b[first + shift]

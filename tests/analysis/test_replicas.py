@@ -5,10 +5,12 @@ import re
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import llmprof
 from llmprof.analyzers.diff.compare import compare
+from llmprof.analyzers.merge.pairing import pair_up
 from llmprof.cli.diff_sides import read_side
 from llmprof.reports.diff_text import diff_text
 from llmprof.reports.outputs import write_outputs
@@ -151,6 +153,38 @@ def test_a_replica_with_more_work_is_not_slow(tmp_path):
     larger = servers((1000, 1000, 3000), marker="llmprof.step phase=decode batch=64 tokens=64")[2]
     assert ids(analyze(tmp_path, *servers((1000, 1000, 1000))[:2], larger)) == ["dp-imbalance"]
     assert ids(analyze(tmp_path, *servers((500, 500, 3000), name="flash_fwd_splitkv_kernel"))) == ["healthy"]
+
+
+@pytest.mark.parametrize(
+    ("batches", "speeds_us", "slow"),
+    [
+        ((6, 9), (1000, 4500), 1),
+        ((24, 40), (4000, 1000), 0),
+        ((32, 32, 32, 52), (1000, 1000, 1000, 3500), 3),
+        ((6, 9), (1000, 3000), None),  # within what half as many requests again may cost
+        ((4, 4, 64), (1000, 1000, 50_000), None),  # too far apart to compare
+    ],
+)
+def test_a_slow_replica_is_found_whose_batches_differ_from_its_peers(tmp_path, batches, speeds_us, slow):
+    traces = [
+        servers(speeds_us, marker=f"llmprof.step phase=decode batch={batch} tokens={batch}")[rank]
+        for rank, batch in enumerate(batches)
+    ]
+    found = [f for f in analyze(tmp_path, *traces).findings if f.id == "slow-replica"]
+    assert [f.ranks for f in found] == ([] if slow is None else [[slow]])
+    if slow is not None:
+        assert f"step of {batches[slow]} tokens" in found[0].evidence
+        assert f"like replicas at {batches[slow - 1]} tokens" in found[0].evidence
+
+
+@pytest.mark.parametrize(("steps", "are_partners"), [(6, False), (8, False), (30, True)])
+def test_a_few_like_steps_at_another_time_do_not_make_partners(steps, are_partners):
+    """One replica's second burst of requests has the rhythm of another's first."""
+    rng = np.random.default_rng(steps)
+    before, shared, after = (rng.integers(2_000_000, 4_000_000, steps) for _ in range(3))
+    ours, theirs = np.cumsum([*before, *shared]), np.cumsum([*shared, *after]) + 3_000_000_000
+    pairing = pair_up((ours - 20_000, ours), (theirs - 20_000, theirs), None)
+    assert (pairing is not None) == are_partners
 
 
 def test_pools_are_told_from_their_phases_and_stored(tmp_path):
