@@ -42,7 +42,8 @@ def judge(case: Case, analysis: llmprof.Analysis) -> Verdict:
             verdict, problem=f"{len(analysis.ranks)} ranks for {len(case.workers)}", confident=True
         )
     if verdict.problem is None and (misread := case.layout.misread(case.job, analysis)):
-        return replace(verdict, problem=misread, confident=analysis.layout.tp is not None)
+        is_stated = any(replica.tp is not None for replica in analysis.layout.replicas)
+        return replace(verdict, problem=misread, confident=is_stated)
     if verdict.problem is None and reported_as and len(rest) == len(analysis.findings):
         return replace(verdict, problem=f"no {reported_as}")
     return verdict

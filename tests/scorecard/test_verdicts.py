@@ -1,8 +1,10 @@
 """A few of the wide scorecard's jobs. scripts/wide_scorecard scores thousands."""
 
 import re
+from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 import llmprof
 from benchmarks.generated.cases import make_case
@@ -32,6 +34,8 @@ ONCE_WRONG = {
     "inferred steps that lost kernels are no outliers": 2_000_307,
     "the next step's inputs come after the last sync": 2_000_361,
     "graphs give back more than the launches cost": 2_000_404,
+    "a slow replica whose batches no peer has": 5_000_265,
+    "two replicas whose bursts have a like rhythm": 5_000_407,
 }
 
 
@@ -46,6 +50,14 @@ def test_a_slow_replica_s_cost_has_its_prefills_too():
 
 def test_the_judge_refuses_another_job_s_analysis(tmp_path):
     assert judge(make_case(2030), llmprof.analyze(make_case(2149).write(tmp_path))).confident
+
+
+def test_a_wrong_layout_of_unlike_replicas_is_confidently_wrong(tmp_path):
+    case = make_case(5_000_407)
+    analysis = llmprof.analyze(case.write(tmp_path))
+    first, *others = analysis.layout.replicas
+    layout = structs.replace(analysis.layout, tp=None, replicas=[structs.replace(first, tp=5), *others])
+    assert judge(case, replace(analysis, layout=layout)).confident
 
 
 def test_a_rank_with_lost_kernels_is_in_neither_side_of_a_share(tmp_path):
